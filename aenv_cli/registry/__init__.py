@@ -1,0 +1,1 @@
+"""Where layers come from and go to: OCI images and snapshot stores."""

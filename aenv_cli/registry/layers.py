@@ -1,0 +1,97 @@
+"""The folder of sealed layers, which the node, its workers and the storage process share.
+
+A layer is known here if it has a local file, `ID.lsmt`, or a record of a remote copy, `ID.origin`.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+from aenv_cli.files import write_atomically
+from aenv_cli.registry.manifest import Record
+
+
+class RemoteBlob(Record):
+    """A layer's bytes in a registry or a store."""
+
+    # "registry://HOST/REPOSITORY", "s3://BUCKET/PREFIX" or "file:///DIR".
+    location: str
+    digest: str
+    size: int
+
+
+class _Origin(Record):
+    version: Literal[1] = 1
+    copies: tuple[RemoteBlob, ...]
+
+
+class LayerStore:
+    def __init__(self, root: Path) -> None:
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.root = root
+        self._lock = threading.Lock()
+        self._held: Counter[str] = Counter()
+        # Told of the layers that a lease let go, since nothing may refer to them any more.
+        self.on_release: Callable[[set[str]], None] = lambda layers: None
+
+    def path(self, layer: str) -> Path:
+        return self.root / f"{layer}.lsmt"
+
+    def has(self, layer: str) -> bool:
+        return self.path(layer).exists() or self._origin_path(layer).exists()
+
+    def ids(self) -> set[str]:
+        return {path.stem for path in self.root.iterdir() if path.suffix in (".lsmt", ".origin")}
+
+    def copies(self, layer: str) -> tuple[RemoteBlob, ...]:
+        """Return the remote copies of a layer, the one last recorded first."""
+        try:
+            return _Origin.model_validate_json(self._origin_path(layer).read_bytes()).copies
+        except FileNotFoundError:
+            return ()
+
+    def add_copy(self, layer: str, blob: RemoteBlob) -> None:
+        with self._lock:
+            known = self.copies(layer)
+            copies = (blob, *(copy for copy in known if copy.location != blob.location))
+            if copies != known:
+                write_atomically(self._origin_path(layer), _Origin(copies=copies).model_dump_json().encode())
+
+    @contextmanager
+    def lease(self) -> Iterator["Lease"]:
+        """Keep layers from removal until the catalog refers to them, or the work has failed."""
+        lease = Lease(self)
+        try:
+            yield lease
+        finally:
+            with self._lock:
+                self._held -= Counter(lease.held)
+            self.on_release(lease.held)
+
+    def remove(self, layers: Iterable[str], *, is_needed: Callable[[str], bool]) -> None:
+        """Delete those of `layers` that no lease holds and that `is_needed` does not claim."""
+        for layer in layers:
+            with self._lock:
+                if not self._held[layer] and not is_needed(layer):
+                    for path in (self.path(layer), self._origin_path(layer)):
+                        path.unlink(missing_ok=True)
+
+    def _origin_path(self, layer: str) -> Path:
+        return self.root / f"{layer}.origin"
+
+
+class Lease:
+    def __init__(self, layers: LayerStore) -> None:
+        self.layers = layers
+        self.held: set[str] = set()
+
+    def hold(self, layer: str) -> bool:
+        """Protect a layer, which may be yet to be written, and tell whether it is known already."""
+        with self.layers._lock:
+            if layer not in self.held:
+                self.held.add(layer)
+                self.layers._held[layer] += 1
+        return self.layers.has(layer)

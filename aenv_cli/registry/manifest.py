@@ -1,0 +1,99 @@
+"""What a snapshot consists of. The catalog and the stores keep the same manifest."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+# Both end up in file names and object keys, and a manifest may come from anywhere.
+LayerId = Annotated[str, Field(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")]
+SnapshotId = Annotated[str, Field(pattern=r"^[0-9a-z]{8,64}$")]
+
+MANIFEST_VERSION = 1
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
+
+
+class Volume(Record):
+    """A virtual disk or a guest's RAM: a chain of layers, lowest first."""
+
+    size: int = Field(gt=0)
+    layers: tuple[LayerId, ...] = ()
+
+
+class Drive(Record):
+    """A disk beside the root disk."""
+
+    name: str
+    mount_path: str
+    read_only: bool = False
+    sub_path: str = ""
+    volume: Volume
+
+
+class ImageConfig(Record):
+    """How commands run. It comes from the OCI image and from build steps."""
+
+    env: dict[str, str] = {}
+    workdir: str = ""
+    user: str = ""
+    entrypoint: tuple[str, ...] = ()
+    cmd: tuple[str, ...] = ()
+    shell: tuple[str, ...] = ()
+    labels: dict[str, str] = {}
+    exposed_ports: tuple[str, ...] = ()
+    volumes: tuple[str, ...] = ()
+    stop_signal: str = ""
+    healthcheck: tuple[str, ...] = ()
+
+
+class Platform(Record):
+    """What saved a guest's memory, and so what can restore it."""
+
+    vmm: str
+    version: str
+    # The VMM's own name for the layout of its saved state.
+    state_format: str
+    accelerator: str
+    cpu: str
+
+
+class Frozen(Record):
+    """A running guest, stopped. A snapshot without it can only boot from its disk."""
+
+    platform: Platform
+    memory: Volume
+    device_state: bytes
+
+
+class Manifest(Record):
+    version: Literal[1] = 1
+    id: SnapshotId
+    parent: SnapshotId | None = None
+    created: datetime
+    # The image that the lineage began with, and the digest that it had then.
+    image: str = ""
+    image_digest: str = ""
+    config: ImageConfig = ImageConfig()
+    cpus: int = Field(ge=1)
+    memory_mb: int = Field(ge=1)
+    # The image's own init, such as /sbin/init, where one runs.
+    init: str = ""
+    start_cmd: str = ""
+    ready_cmd: str = ""
+    disk: Volume
+    drives: tuple[Drive, ...] = ()
+    # False where the disk alone lacks writes that only the guest's memory held.
+    disk_synced: bool = True
+    frozen: Frozen | None = None
+
+    @property
+    def volumes(self) -> list[Volume]:
+        memory = [self.frozen.memory] if self.frozen else []
+        return [self.disk, *(drive.volume for drive in self.drives), *memory]
+
+    @property
+    def layers(self) -> list[str]:
+        return list(dict.fromkeys(layer for volume in self.volumes for layer in volume.layers))

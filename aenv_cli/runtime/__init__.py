@@ -1,0 +1,1 @@
+"""Sandboxes and snapshots on one host."""

@@ -1,0 +1,40 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+# Nothing listens on the discard port, so a default that a test forgot to override fails at once.
+NOWHERE = "http://127.0.0.1:9"
+
+
+def pytest_configure(config):
+    """Point every default that names a public host at loopback, for this process and its children."""
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "E2B_")) or name in ("AENV_URL", "AENV_API_KEY", "AENV_HOME"):
+            del os.environ[name]
+    os.environ.update(
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_ENDPOINT_URL=NOWHERE,
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        AENV_REGISTRY_MIRROR=NOWHERE,
+        AENV_NETWORK="none",
+        E2B_API_URL=NOWHERE,
+        E2B_SANDBOX_URL=NOWHERE,
+        E2B_VOLUME_API_URL=NOWHERE,
+        E2B_DOMAIN="localhost",
+        HARBOR_TELEMETRY="0",
+    )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests that take minutes")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("long") and not config.getoption("--long"):
+            item.add_marker(pytest.mark.skip(reason="takes minutes: pass --long"))

@@ -1,0 +1,1 @@
+"""Servers, images and guests that several test folders share."""
