@@ -1,11 +1,28 @@
 """File habits that every process of aenv shares."""
 
+import codecs
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from aenv_cli.errors import InvalidInput
+
 _SOCKET_PATH_LIMIT = 100
+
+
+def read_text(path: Path) -> str:
+    """Read a file that a person wrote, whatever byte order mark and line ends the editor gave it."""
+    try:
+        data = path.read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except OSError as error:
+        raise InvalidInput(f"cannot read {path}: {error.strerror}", hint="check the path") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidInput(f"{path}: line {line} is not UTF-8", hint="save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def sync_path(path: Path) -> None:

@@ -1,0 +1,184 @@
+"""Where a home keeps its files, and its settings. Every command imports this, so it stays light."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from aenv_cli.errors import Incompatible, InvalidInput
+from aenv_cli.files import read_text
+
+CONFIG_VERSION = 1
+
+
+def _xdg(variable: str, default: str) -> Path:
+    return Path(os.environ.get(variable) or Path.home() / default) / "aenv"
+
+
+def download_cache() -> Path:
+    """The user's folder of things that can be made again, such as kernels. All homes share it."""
+    return _xdg("XDG_CACHE_HOME", ".cache")
+
+
+@dataclass(frozen=True)
+class Home:
+    root: Path
+    config_dir: Path
+
+    @classmethod
+    def at(cls, root: Path) -> "Home":
+        return cls(root.resolve(), root.resolve())
+
+    @classmethod
+    def from_env(cls) -> "Home":
+        if root := os.environ.get("AENV_HOME"):
+            return cls.at(Path(root).expanduser())
+        return cls(_xdg("XDG_DATA_HOME", ".local/share").resolve(), _xdg("XDG_CONFIG_HOME", ".config"))
+
+    def create(self) -> None:
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in (self.run, self.logs, self.layers, self.remotes):
+            folder.mkdir(mode=0o700, exist_ok=True)
+
+    @property
+    def config_file(self) -> Path:
+        return self.config_dir / "config.toml"
+
+    @property
+    def catalog(self) -> Path:
+        return self.root / "catalog.db"
+
+    @property
+    def layers(self) -> Path:
+        return self.root / "layers"
+
+    @property
+    def cache(self) -> Path:
+        return self.root / "cache"
+
+    @property
+    def remotes(self) -> Path:
+        return self.root / "remotes"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    @property
+    def run(self) -> Path:
+        return self.root / "run"
+
+    @property
+    def socket(self) -> Path:
+        return self.run / "node.sock"
+
+
+def _at_least(minimum: int, default: int) -> int:
+    return field(default=default, metadata={"minimum": minimum})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each is a key of config.toml and, in capitals after `AENV_`, a variable that overrides it."""
+
+    url: str = ""
+    api_key: str = ""
+    vmm: Literal["auto", "firecracker", "qemu"] = "auto"
+    firecracker: str = ""
+    kernel: str = ""
+    # A QEMU CPU model. With one, snapshots move between hosts whose CPUs differ.
+    cpu_model: str = ""
+    # 0 is two, or one under emulation.
+    cpus: int = 0
+    memory_mb: int = _at_least(128, 1024)
+    disk_mb: int = _at_least(256, 65536)
+    # How much a sandbox may write to a disk between two snapshots; 0 is the disk's size.
+    disk_write_limit_mb: int = 0
+    registry_mirror: str = ""
+    store: str = ""
+    cache_mb: int = _at_least(16, 20480)
+    network: Literal["auto", "tap", "user", "none"] = "auto"
+    subnet: str = "10.212.0.0/14"
+    open_to_guests: tuple[str, ...] = ()
+
+    @classmethod
+    def load(cls, home: Home, environ: Mapping[str, str] = os.environ) -> "Settings":
+        known = {item.name: item for item in fields(cls)}
+        values = {}
+        for key, value in _read_config(home.config_file).items():
+            name = key.lower().replace("-", "_")
+            if name not in known:
+                raise InvalidInput(
+                    f"{home.config_file}: unknown key {key!r}", hint=_nearest(name, list(known))
+                )
+            values[name] = _convert(known[name], value, f"{home.config_file}: {key}")
+        for name, item in known.items():
+            variable = f"AENV_{name.upper()}"
+            if text := environ.get(variable):
+                values[name] = _convert(item, text, variable)
+        return cls(**values)
+
+
+def _read_config(path: Path) -> dict[str, object]:
+    if not path.exists():
+        return {}
+    import tomllib
+
+    try:
+        table = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidInput(f"{path}: {error}", hint='text values need quotes, as in vmm = "qemu"') from None
+    if (version := table.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+        raise Incompatible(
+            f"{path}: version {version!r} is not one that this aenv reads", hint="upgrade aenv"
+        )
+    return table
+
+
+def _nearest(word: str, choices: list[str]) -> str:
+    import difflib
+
+    return f"did you mean {difflib.get_close_matches(word, choices, n=1, cutoff=0)[0]!r}?"
+
+
+_TRUTH = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "1": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "0": False,
+}
+
+
+def _convert(item: "Field[Any]", value: object, where: str) -> Any:
+    text = str(value).strip()
+    if get_origin(item.type) is Literal:
+        choices = list(get_args(item.type))
+        if text.lower() in choices:
+            return text.lower()
+        raise InvalidInput(
+            f"{where}: {value!r} is not one of {', '.join(choices)}", hint=_nearest(text.lower(), choices)
+        )
+    if item.type is int:
+        minimum = item.metadata.get("minimum", 0)
+        if text.isdecimal() and int(text) >= minimum:
+            return int(text)
+        wanted = f"a whole number from {minimum} up"
+    elif item.type is bool:
+        if text.lower() in _TRUTH:
+            return _TRUTH[text.lower()]
+        wanted = "true or false"
+    elif item.type is str:
+        if isinstance(value, str):
+            return text
+        wanted = "text in quotes"
+    else:
+        parts = text.split(",") if isinstance(value, str) else value
+        if isinstance(parts, list) and all(isinstance(part, str) for part in parts):
+            return tuple(part.strip() for part in parts if part.strip())
+        wanted = "a list of texts"
+    raise InvalidInput(f"{where}: {value!r} is not {wanted}", hint=f"the default is {item.default!r}")

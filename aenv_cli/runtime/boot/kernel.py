@@ -1,0 +1,107 @@
+"""Finding a guest kernel, and unpacking it to the ELF file that both VMMs boot."""
+
+import lzma
+import re
+import struct
+import sys
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import lz4.block
+import zstandard
+
+from aenv_cli.config import download_cache
+from aenv_cli.errors import InvalidInput, MissingDependency
+from aenv_cli.runtime.boot.packages import cached, run_tool, unpack_packages
+
+_HINT = "run `sudo apt-get update`, or set AENV_KERNEL to a vmlinuz file or an unpacked kernel package"
+_ELF = b"\x7fELF"
+_LZ4_LEGACY = b"\x02\x21\x4c\x18"
+_LZ4_LEGACY_BLOCK = 8 << 20
+# Debian's cloud kernel, then Ubuntu's generic one, which keeps its modules in a second package.
+_PACKAGES = (
+    r"linux-image-(\d+\.\d+\.\d+[^-]*(-\d+)?-cloud-amd64)-unsigned",
+    r"linux-image-unsigned-(\d+\.\d+\.\d+-\d+-generic)",
+)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    image: Path
+    # None for a kernel that has all of its drivers built in.
+    modules: Path | None
+
+
+def find_kernel(setting: str = "", *, download: bool = True) -> Kernel:
+    """Take the configured kernel, else the one installed with aenv, else the distribution's newest."""
+    if setting:
+        return _kernel_at(Path(setting).expanduser())
+    for folder in (Path(sys.prefix, "share/aenv/kernel"), download_cache() / "kernel"):
+        if folder.exists():
+            return _kernel_at(folder)
+    if not download:
+        raise MissingDependency("no guest kernel has been downloaded yet", hint="run `aenv doctor --fix`")
+    return _kernel_at(
+        cached("kernel", lambda folder: unpack_packages(_newest_packages(), folder, hint=_HINT))
+    )
+
+
+def _newest_packages() -> list[str]:
+    names = run_tool(["apt-cache", "pkgnames", "linux-image-"], hint=_HINT).split()
+    for pattern in _PACKAGES:
+        if matches := [match for name in names if (match := re.fullmatch(pattern, name))]:
+            newest = max(matches, key=lambda match: _version(match[1]))
+            return [newest[0], *([f"linux-modules-{newest[1]}"] if newest[1].endswith("generic") else [])]
+    raise MissingDependency("the package lists hold no kernel for guests", hint=_HINT)
+
+
+def _version(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text)]
+
+
+def _kernel_at(path: Path) -> Kernel:
+    if path.is_dir():
+        path = max(path.glob("boot/vmlinu[xz]-*"), key=lambda item: _version(item.name), default=path)
+    if not path.is_file():
+        raise MissingDependency(f"there is no guest kernel at {path}", hint=_HINT)
+    release = path.name.partition("-")[2]
+    folders = [path.parent.parent / prefix / release for prefix in ("lib/modules", "usr/lib/modules")]
+    return Kernel(path, next((folder for folder in folders if release and folder.is_dir()), None))
+
+
+def unpack_kernel(image: bytes, name: str) -> bytes:
+    if image.startswith(_ELF):
+        return image
+    if image[0x202:0x206] != b"HdrS":
+        raise InvalidInput(f"{name} is neither a bzImage nor an ELF kernel", hint=_HINT)
+    offset, length = struct.unpack_from("<II", image, 0x248)
+    start = (image[0x1F1] + 1) * 512 + offset
+    return decompress(image[start : start + length], name)
+
+
+def decompress(data: bytes, name: str) -> bytes:
+    """Unpack an ELF file. Kernels end with their plain size, which these readers all leave alone."""
+    try:
+        if data.startswith(zstandard.FRAME_HEADER):
+            data = zstandard.ZstdDecompressor().decompressobj().decompress(data)
+        elif data.startswith(b"\xfd7zXZ"):
+            data = lzma.LZMADecompressor().decompress(data)
+        elif data.startswith(b"\x1f\x8b"):
+            data = zlib.decompressobj(wbits=31).decompress(data)
+        elif data.startswith(_LZ4_LEGACY):
+            data = _lz4_legacy(data)
+    except (zstandard.ZstdError, lzma.LZMAError, zlib.error, lz4.block.LZ4BlockError) as error:
+        raise InvalidInput(f"{name} is damaged: {error}", hint=_HINT) from None
+    if not data.startswith(_ELF):
+        raise InvalidInput(f"{name} is not compressed with zstd, xz, gzip or LZ4", hint=_HINT)
+    return data
+
+
+def _lz4_legacy(data: bytes) -> bytes:
+    blocks, position = [], len(_LZ4_LEGACY)
+    while position + 4 < len(data):
+        end = position + 4 + int.from_bytes(data[position : position + 4], "little")
+        blocks.append(lz4.block.decompress(data[position + 4 : end], uncompressed_size=_LZ4_LEGACY_BLOCK))
+        position = end
+    return b"".join(blocks)

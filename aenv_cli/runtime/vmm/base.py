@@ -1,0 +1,89 @@
+"""What the runtime asks of a hypervisor."""
+
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from aenv_cli.overlaybd import LayerWriter
+from aenv_cli.registry.manifest import Platform
+from aenv_cli.runtime.boot import BootImage
+from aenv_cli.runtime.network import Link
+from aenv_cli.runtime.vmm.process import VmProcess
+
+# `panic=-1` with `reboot=t` ends the VMM when the guest panics, so that the sandbox shows as crashed.
+KERNEL_ARGUMENTS = (
+    "console=ttyS0 quiet loglevel=3 panic=-1 reboot=t pci=off i8042.noaux i8042.nokbd "
+    "cryptomgr.notests audit=0 nowatchdog apparmor=0 transparent_hugepage=madvise "
+    "rcupdate.rcu_expedited=1 net.ifnames=0"
+)
+
+
+@dataclass(frozen=True)
+class Disk:
+    path: Path
+    read_only: bool = False
+
+
+@dataclass(frozen=True)
+class MachineSpec:
+    # An empty folder, the machine's own until it is killed.
+    folder: Path
+    cpus: int
+    memory_mb: int
+    # The first is /dev/vda.
+    disks: Sequence[Disk]
+    link: Link
+
+
+class Machine(Protocol):
+    """One running VMM process. It outlives the node unless it is killed."""
+
+    @property
+    def process(self) -> VmProcess: ...
+
+    async def dial(self) -> socket.socket:
+        """Connect to the guest agent's stream."""
+
+    async def freeze(self) -> None:
+        """Stop the vCPUs and finish the disks' requests."""
+
+    async def thaw(self) -> None:
+        """Go on, frozen or not."""
+
+    async def save(self, memory: LayerWriter, earlier: Sequence[Path]) -> bytes:
+        """Write the frozen guest's changed pages to `memory`, and return its device state.
+
+        `earlier` are the layers that this machine saved and that were committed, oldest first.
+        What a save wrote is written again by the next one, unless `commit` came between them.
+        """
+
+    def commit(self) -> None:
+        """Learn that the last save is in the catalog."""
+
+    async def kill(self) -> None:
+        """End the process, if it runs, and let go of all that the machine holds."""
+
+    def release(self) -> None:
+        """Let go of the machine and leave it running, for another node to adopt."""
+
+
+class Vmm(Protocol):
+    @property
+    def platform(self) -> Platform: ...
+
+    @property
+    def transport(self) -> Literal["serial", "vsock"]: ...
+
+    @property
+    def needs_tap(self) -> bool:
+        """Whether a machine needs a TAP device even where it has no network."""
+
+    async def boot(self, spec: MachineSpec, image: BootImage) -> Machine: ...
+
+    async def restore(self, spec: MachineSpec, memory: Path, device_state: bytes) -> Machine:
+        """Run a saved guest on a private, copy-on-write mapping of `memory`."""
+
+    async def adopt(self, folder: Path, process: VmProcess) -> Machine:
+        """Take over a machine that an earlier node started."""

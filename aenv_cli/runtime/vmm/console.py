@@ -1,0 +1,69 @@
+"""A guest's serial console, kept for diagnosis. The guest decides how much it prints; we keep the end."""
+
+import asyncio
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from aenv_cli.runtime.vmm.process import VMM_LOG
+
+CONSOLE_LOG = "console.log"
+CONSOLE_LIMIT = 256 << 10
+_CAUSES = re.compile(r"Kernel panic|reboot: |aenv-agent")
+
+
+class Console:
+    def __init__(self, fd: int, folder: Path) -> None:
+        """Take over `fd`, a socket or a pipe."""
+        self._fd = fd
+        self._path = folder / CONSOLE_LOG
+        self._loop = asyncio.get_running_loop()
+        os.set_blocking(fd, False)
+        self._loop.add_reader(fd, self._copy)
+
+    def close(self) -> None:
+        self._copy()
+        self._stop()
+
+    def _stop(self) -> None:
+        if self._fd >= 0:
+            self._loop.remove_reader(self._fd)
+            os.close(self._fd)
+            self._fd = -1
+
+    def _copy(self) -> None:
+        try:
+            data = os.read(self._fd, CONSOLE_LIMIT // 2)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self._stop()
+            return
+        # A full disk must not stop us reading, or the guest would block on its console.
+        with contextlib.suppress(OSError):
+            with open(self._path, "ab") as log:
+                log.write(data)
+                size = log.tell()
+            if size > CONSOLE_LIMIT:
+                self._path.write_bytes(read_log(self._path, CONSOLE_LIMIT // 2))
+
+
+def read_log(path: Path, limit: int = CONSOLE_LIMIT) -> bytes:
+    try:
+        with open(path, "rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - limit))
+            return log.read(limit)
+    except FileNotFoundError:
+        return b""
+
+
+def last_words(folder: Path) -> str:
+    """Return the line of a machine's logs that best says why it ended."""
+    console, vmm = (
+        read_log(folder / name).decode(errors="replace").splitlines() for name in (CONSOLE_LOG, VMM_LOG)
+    )
+    lines = [line for line in console if _CAUSES.search(line)] or [line for line in vmm if line.strip()]
+    return "".join(filter(str.isprintable, lines[-1])).strip()[:300] if lines else "it left no message"

@@ -1,0 +1,78 @@
+"""Which pages of a private mapping another process has written, and what they hold."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import struct
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE = 4096
+Pages = NDArray[np.int64]
+
+_PAGEMAP_SCAN = 0xC0606610
+_IS_FILE, _IS_PRESENT, _IS_SWAPPED = 1 << 2, 1 << 3, 1 << 4
+_SCAN_REGIONS = 8192
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.process_vm_readv.restype = ctypes.c_ssize_t
+_libc.process_vm_readv.argtypes = [ctypes.c_int, *[ctypes.c_void_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
+
+
+def runs(pages: Pages) -> tuple[Pages, Pages]:
+    """Turn ascending page numbers into the byte offsets and lengths of their runs."""
+    firsts = np.flatnonzero(np.diff(pages, prepend=-2) != 1)
+    return pages[firsts] * PAGE, np.diff(firsts, append=len(pages)) * PAGE
+
+
+def written_pages(pid: int, address: int, size: int) -> Pages:
+    """Number, from `address`, the pages that are in RAM or swap and no longer the file's."""
+    fd = os.open(f"/proc/{pid}/pagemap", os.O_RDONLY)
+    try:
+        return scan_pagemap(fd, address, size)
+    except OSError as error:
+        if error.errno not in (errno.ENOTTY, errno.EINVAL):
+            raise
+        return read_pagemap(fd, address, size)
+    finally:
+        os.close(fd)
+
+
+def scan_pagemap(fd: int, address: int, size: int) -> Pages:
+    """Ask with PAGEMAP_SCAN (Linux 6.7), whose cost follows the pages in use and not the size."""
+    regions = np.zeros((_SCAN_REGIONS, 3), np.int64)
+    found = []
+    position, end = address, address + size
+    while position < end:
+        wanted = (_IS_FILE, _IS_FILE, _IS_PRESENT | _IS_SWAPPED, 0)
+        request = bytearray(
+            struct.pack("12Q", 96, 0, position, end, 0, regions.ctypes.data, _SCAN_REGIONS, 0, *wanted)
+        )
+        count = fcntl.ioctl(fd, _PAGEMAP_SCAN, request)
+        firsts, ends = ((regions[:count, column] - address) // PAGE for column in (0, 1))
+        counts = ends - firsts
+        found.append(np.repeat(ends - np.cumsum(counts), counts) + np.arange(counts.sum()))
+        # Some kernels report a `walk_end` that lies before regions they have already returned.
+        position = max(struct.unpack_from("Q", request, 32)[0], int(regions[count - 1, 1]) if count else 0)
+    return np.concatenate(found)
+
+
+def read_pagemap(fd: int, address: int, size: int) -> Pages:
+    table = os.pread(fd, size // PAGE * 8, address // PAGE * 8)
+    if len(table) != size // PAGE * 8:
+        raise ProcessLookupError(errno.ESRCH, "the process has exited")
+    # From the top bit down: present, swapped, file-backed.
+    flags = np.frombuffer(table, np.uint8)[7::8] >> 5
+    return np.flatnonzero((flags > 1) & (flags & 1 == 0))
+
+
+def read_pages(pid: int, address: int, pages: Pages, into: NDArray[np.uint64]) -> None:
+    """Copy at most 1,024 runs of pages, the kernel's limit for one call, to the start of `into`."""
+    offsets, lengths = runs(pages)
+    remote = np.column_stack((offsets + address, lengths))
+    local = np.array([into.ctypes.data, len(pages) * PAGE])
+    count = _libc.process_vm_readv(pid, local.ctypes.data, 1, remote.ctypes.data, len(remote), 0)
+    if count != len(pages) * PAGE:
+        code = ctypes.get_errno() if count < 0 else errno.EFAULT
+        raise OSError(code, os.strerror(code))

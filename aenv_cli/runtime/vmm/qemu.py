@@ -1,0 +1,205 @@
+"""QEMU's microvm machine, on KVM or by emulation."""
+
+import asyncio
+import os
+import re
+import shutil
+import socket
+import subprocess
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from aenv_cli.errors import AenvError, MissingDependency
+from aenv_cli.overlaybd import Chain, Layer, LayerWriter
+from aenv_cli.registry.manifest import Platform
+from aenv_cli.runtime.boot import BootImage
+from aenv_cli.runtime.network import GUEST_MAC, USER_NETDEV_OPTIONS
+from aenv_cli.runtime.vmm import host
+from aenv_cli.runtime.vmm.base import KERNEL_ARGUMENTS, MachineSpec
+from aenv_cli.runtime.vmm.capture import write_pages
+from aenv_cli.runtime.vmm.confine import confine
+from aenv_cli.runtime.vmm.console import Console, last_words
+from aenv_cli.runtime.vmm.pagemap import read_pages, written_pages
+from aenv_cli.runtime.vmm.process import VmProcess, connect, listen
+from aenv_cli.runtime.vmm.qmp import Qmp
+
+PROGRAM = "qemu-system-x86_64"
+_OLDEST = (6, 2)
+# The x86-64-v2 level, which current distributions and wheels need. Wider vectors are slow to emulate.
+_EMULATED_CPU = "Westmere"
+_STATE_FILE = "device.state"
+_SECCOMP = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
+
+
+class Qemu:
+    transport: Literal["serial"] = "serial"
+    needs_tap = False
+
+    def __init__(self, program: str, version: str, *, kvm: bool, cpu_model: str) -> None:
+        self._program = program
+        self._kvm = kvm
+        self._cpu = cpu_model or ("host" if kvm else _EMULATED_CPU)
+        self.platform = Platform(
+            vmm="qemu",
+            version=version,
+            # The microvm machine has no versioned types, so state is good for one release series.
+            state_format=".".join(version.split(".")[:2]),
+            accelerator="kvm" if kvm else "emulation",
+            cpu=host.cpu_identity() if self._cpu == "host" else self._cpu,
+        )
+
+    @classmethod
+    def find(cls, *, kvm: bool = False, cpu_model: str = "") -> "Qemu":
+        hint = "install it with `sudo apt-get install qemu-system-x86`"
+        program = shutil.which(PROGRAM)
+        if not program:
+            raise MissingDependency(f"{PROGRAM} is not installed", hint=hint)
+        banner = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+        found = re.search(r"version ((\d+)\.(\d+)\.\d+)", banner)
+        if not found or (int(found[2]), int(found[3])) < _OLDEST:
+            raise MissingDependency(f"{program} is not QEMU {_OLDEST[0]}.{_OLDEST[1]} or later", hint=hint)
+        return cls(program, found[1], kvm=kvm, cpu_model=cpu_model)
+
+    async def boot(self, spec: MachineSpec, image: BootImage) -> "QemuMachine":
+        arguments = f"{KERNEL_ARGUMENTS} aenv.transport={self.transport}"
+        if not self._kvm:
+            # Calibrating an emulated clock hangs some boots, and mitigations only slow an emulated CPU.
+            arguments += f" tsc_early_khz={host.tsc_khz()} tsc=reliable mitigations=off no_timer_check"
+        with _Inherited() as files:
+            options = [
+                *("-object", f"memory-backend-ram,id=ram,size={spec.memory_mb}M,reserve=off,merge=off"),
+                *("-kernel", files.path(image.kernel), "-initrd", files.path(image.initramfs)),
+                *("-append", arguments),
+            ]
+            return self._launch(spec, files, options)
+
+    async def restore(self, spec: MachineSpec, memory: Path, device_state: bytes) -> "QemuMachine":
+        with _Inherited() as files:
+            state = files.keep(os.memfd_create("device-state"))
+            os.pwrite(state, device_state, 0)
+            backend = f"id=ram,size={spec.memory_mb}M,mem-path={files.path(memory)},share=off,reserve=off"
+            options = [
+                *("-object", f"memory-backend-file,{backend},merge=off"),
+                *("-global", "migration.send-configuration=off", "-incoming", f"fd:{state}"),
+            ]
+            return self._launch(spec, files, options)
+
+    async def adopt(self, folder: Path, process: VmProcess) -> "QemuMachine":
+        return QemuMachine(folder, process)
+
+    def _launch(self, spec: MachineSpec, files: "_Inherited", options: list[str]) -> "QemuMachine":
+        argv = [
+            *(self._program, "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"),
+            *("-sandbox", _SECCOMP),
+            *("-machine", "microvm,acpi=on,pit=off,pic=off,rtc=on,pcie=off,usb=off,memory-backend=ram"),
+            *("-accel", "kvm" if self._kvm else "tcg,tb-size=128", "-cpu", self._cpu),
+            *("-smp", str(spec.cpus), "-m", f"{spec.memory_mb}M"),
+            *("-global", "virtio-mmio.force-legacy=false"),
+            *options,
+        ]
+        for name in ("qmp", "console", "agent"):
+            listener = files.keep(listen(spec.folder / f"{name}.sock").detach())
+            argv += ["-chardev", f"socket,id={name},fd={listener},server=on,wait=off"]
+        argv += [
+            *("-mon", "chardev=qmp,mode=control", "-serial", "chardev:console"),
+            *(
+                "-device",
+                "virtio-serial-device,max_ports=2",
+                "-device",
+                "virtserialport,chardev=agent,name=aenv",
+            ),
+            *("-device", "virtio-balloon-device,free-page-reporting=on"),
+            *("-netdev", _netdev(spec, files), "-device", f"virtio-net-device,netdev=net,mac={GUEST_MAC}"),
+        ]
+        for index, disk in enumerate(spec.disks):
+            access = "read-only=on" if disk.read_only else "discard=unmap"
+            argv += [
+                *(
+                    "-blockdev",
+                    f"file,node-name=disk{index},filename={files.path(disk.path)},locking=off,{access}",
+                ),
+                *("-device", f"virtio-blk-device,drive=disk{index},werror=report,rerror=report"),
+            ]
+        # The user-mode network is QEMU's own sockets, so it has to stay in the host's namespace.
+        prefix = confine(spec.folder, host_network=spec.link.kind == "user", kvm=self._kvm)
+        return QemuMachine(spec.folder, VmProcess.spawn([*prefix, *argv], spec.folder, files.fds))
+
+
+class _Inherited(ExitStack):
+    """Descriptors for QEMU to inherit, since its user may not enter the folders that hold the files."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fds: list[int] = []
+
+    def keep(self, fd: int) -> int:
+        self.callback(os.close, fd)
+        self.fds.append(fd)
+        return fd
+
+    def path(self, path: Path) -> str:
+        return f"/proc/self/fd/{self.keep(os.open(path, os.O_PATH))}"
+
+
+def _netdev(spec: MachineSpec, files: _Inherited) -> str:
+    if spec.link.kind == "tap":
+        return f"tap,id=net,fd={files.keep(spec.link.open_tap())}"
+    if spec.link.kind == "user":
+        return f"user,id=net,{USER_NETDEV_OPTIONS},restrict={'on' if spec.link.restricted else 'off'}"
+    # Every guest has the device, so that a snapshot runs with any network. This one leads nowhere.
+    return "hubport,id=net,hubid=0"
+
+
+class QemuMachine:
+    def __init__(self, folder: Path, process: VmProcess) -> None:
+        self.process = process
+        self._folder = folder
+        self._qmp = Qmp(folder / "qmp.sock")
+        self._console: Console | None = None
+        try:
+            self._console = Console(connect(folder / "console.sock").detach(), folder)
+        except OSError:
+            return  # QEMU has exited already, which `dial` reports.
+
+    async def dial(self) -> socket.socket:
+        if not self.process.running:
+            self.release()
+            raise AenvError(f"QEMU has exited: {last_words(self._folder)}", hint="run `aenv doctor`")
+        return connect(self._folder / "agent.sock")
+
+    async def freeze(self) -> None:
+        await self._qmp.call("stop")
+
+    async def thaw(self) -> None:
+        await self._qmp.call("cont")
+
+    async def save(self, memory: LayerWriter, earlier: Sequence[Path]) -> bytes:
+        await self._qmp.call("xen-save-devices-state", {"filename": _STATE_FILE, "live": False})
+        backend = await self._qmp.call("human-monitor-command", {"command-line": "gpa2hva 0"})
+        size = await self._qmp.call("qom-get", {"path": "/objects/ram", "property": "size"})
+        await asyncio.to_thread(self._save_memory, int(backend.split()[-1], 16), size, memory, earlier)
+        return (self._folder / _STATE_FILE).read_bytes()
+
+    def _save_memory(self, address: int, size: int, memory: LayerWriter, earlier: Sequence[Path]) -> None:
+        # A page stays private until the next restore, so the set holds what earlier saves stored too.
+        pages = written_pages(self.process.pid, address, size)
+        with ExitStack() as stack:
+            layers = [stack.enter_context(Layer.open(path)) for path in earlier]
+            read = partial(read_pages, self.process.pid, address)
+            write_pages(pages, read, memory, Chain(layers) if layers else None)
+
+    def commit(self) -> None:
+        (self._folder / _STATE_FILE).unlink(missing_ok=True)
+
+    async def kill(self) -> None:
+        await self.process.kill()
+        self.release()
+
+    def release(self) -> None:
+        self._qmp.close()
+        self.process.release()
+        if self._console:
+            self._console.close()
