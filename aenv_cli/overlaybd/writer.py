@@ -1,0 +1,100 @@
+"""Writes a sealed layer in one pass."""
+
+import io
+import os
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from aenv_cli.errors import InvalidInput
+from aenv_cli.overlaybd import lsmt
+from aenv_cli.overlaybd.index import ZEROED, Index, Ints, ints
+from aenv_cli.overlaybd.source import Bytes, file_errors, write_all
+
+
+class LayerWriter:
+    """Ranges are multiples of 512 bytes and must not overlap; ascending ones read back fastest.
+
+    As a context manager it finishes the layer, or discards it on an error. Nothing is fsynced.
+    """
+
+    def __init__(self, path: Path, *, uuid: str, parent_uuid: str | None, size: int) -> None:
+        self.path = path
+        self._header = lsmt.Header.new(uuid, parent_uuid, size)
+        self._partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+        self._action = f"write layer {path}"
+        self._parts: list[Index] = []
+        self._end = lsmt.HEADER_SIZE
+        with file_errors(self._action):
+            self._file = io.FileIO(self._partial, "x", opener=open_private)
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(self._parts)
+
+    @property
+    def data_bytes(self) -> int:
+        return self._end - lsmt.HEADER_SIZE
+
+    def add(self, offset: int, data: Bytes | NDArray[Any]) -> None:
+        self.add_scattered([offset], [_as_bytes(data).nbytes], data)
+
+    def add_scattered(self, offsets: ArrayLike, lengths: ArrayLike, data: Bytes | NDArray[Any]) -> None:
+        """Add many ranges whose bytes lie back to back in `data`."""
+        starts, ends = self._checked(offsets, lengths)
+        view, sizes = _as_bytes(data), ends - starts
+        if sizes.sum() != len(view):
+            raise InvalidInput(f"cannot {self._action}: the ranges do not add up to the data")
+        with file_errors(self._action):
+            write_all(self._file.fileno(), self._end, view)
+        self._parts.append(Index.of(starts, ends, self._end + np.cumsum(sizes) - sizes))
+        self._end += len(view)
+
+    def add_zeros(self, offsets: ArrayLike, lengths: ArrayLike) -> None:
+        """Add ranges that read as zeros, whatever lower layers hold. They take no space."""
+        starts, ends = self._checked(offsets, lengths)
+        self._parts.append(Index.of(starts, ends, np.full(len(starts), ZEROED)))
+
+    def finish(self) -> None:
+        try:
+            index = Index.union(self._parts)
+            if not index.is_disjoint:
+                raise InvalidInput(f"cannot {self._action}: its ranges overlap")
+            with file_errors(self._action):
+                write_all(self._file.fileno(), 0, self._header.pack())
+                write_all(self._file.fileno(), self._end, lsmt.pack_ending(self._header, index, self._end))
+                self._partial.replace(self.path)
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
+        """Drop an unfinished layer. A finished one stays."""
+        self._file.close()
+        self._partial.unlink(missing_ok=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type or self._file.closed:
+            self.discard()
+        else:
+            self.finish()
+
+    def _checked(self, offsets: ArrayLike, lengths: ArrayLike) -> tuple[Ints, Ints]:
+        starts, sizes = np.broadcast_arrays(ints(offsets), ints(lengths))
+        outside = (starts < 0) | (sizes < 0) | (starts + sizes > self._header.virtual_size)
+        if np.any(outside) or np.any((starts | sizes) % lsmt.SECTOR):
+            raise InvalidInput(f"cannot {self._action}: a range is unaligned, or lies outside the disk")
+        return starts[sizes > 0], (starts + sizes)[sizes > 0]
+
+
+def open_private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _as_bytes(data: Bytes | NDArray[Any]) -> memoryview:
+    view = data.data if isinstance(data, np.ndarray) else memoryview(data)
+    return view.cast("B") if view.nbytes else memoryview(b"")
