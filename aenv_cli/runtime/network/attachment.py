@@ -1,0 +1,162 @@
+"""One running sandbox's place in the network: its rules, what it has resolved, and the record of both."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from ipaddress import IPv4Address
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
+
+from pydantic import BaseModel, ValidationError
+
+from aenv_cli.errors import AenvError, Incompatible
+from aenv_cli.registry.manifest import Record
+from aenv_cli.runtime.network import rulesets
+from aenv_cli.runtime.network.kernel import in_thread
+from aenv_cli.runtime.network.rules import AllowedNames, EgressRules
+
+if TYPE_CHECKING:
+    from aenv_cli.runtime.network.resolver import Listener
+    from aenv_cli.runtime.network.slot import Slot
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+MAX_LEARNT = 2048
+
+Kind = Literal["tap", "user", "none"]
+# For each allowed name, the addresses that the guest was told.
+Learnt = Mapping[str, Sequence[str]]
+_Answer = tuple[str, IPv4Address]
+
+
+class _Versioned(BaseModel):
+    version: int
+
+
+class _Saved(Record):
+    version: int
+    sandbox_id: str
+    kind: Kind
+    slot: str | None
+    rules: EgressRules
+    learnt: dict[str, tuple[IPv4Address, ...]]
+
+
+class Attachment:
+    def __init__(self, folder: Path, sandbox_id: str, kind: Kind, rules: EgressRules, learnt: Learnt) -> None:
+        self.sandbox_id, self.kind = sandbox_id, kind
+        self.slot: Slot | None = None
+        self.listener: Listener | None = None
+        self.lock = asyncio.Lock()
+        self._path = folder / f"{hashlib.sha256(sandbox_id.encode()).hexdigest()[:32]}.json"
+        # Oldest first. Answers for every name are kept, since a later rule may allow it.
+        self._answers = dict.fromkeys((name, IPv4Address(item)) for name in learnt for item in learnt[name])
+        self._closed = False
+        self._adopt(rules)
+
+    @classmethod
+    def load(cls, path: Path) -> tuple[Self, str | None] | None:
+        """Return a saved attachment and its slot's name, or None for a record that a power cut tore."""
+        data = path.read_bytes()
+        try:
+            if _Versioned.model_validate_json(data).version > FORMAT_VERSION:
+                raise Incompatible(
+                    f"cannot read {path}: a newer aenv wrote it",
+                    hint="run `aenv daemon stop` with that version first, or upgrade",
+                )
+            saved = _Saved.model_validate_json(data)
+        except ValidationError:
+            return None
+        learnt = {name: [str(item) for item in items] for name, items in saved.learnt.items()}
+        return cls(path.parent, saved.sandbox_id, saved.kind, saved.rules, learnt), saved.slot
+
+    def save(self) -> None:
+        """Record it for the next node process. No flush is needed: no sandbox outlives the host's boot."""
+        saved = _Saved(
+            version=FORMAT_VERSION,
+            sandbox_id=self.sandbox_id,
+            kind=self.kind,
+            slot=self.slot.link_name if self.slot else None,
+            rules=self.rules,
+            learnt={name: tuple(map(IPv4Address, items)) for name, items in self.learnt().items()},
+        )
+        partial = self._path.with_suffix(".partial")
+        partial.write_text(saved.model_dump_json())
+        partial.replace(self._path)
+
+    def close(self) -> None:
+        self._closed = True
+        if self.listener:
+            self.listener.close()
+        self._path.unlink(missing_ok=True)
+
+    def learnt(self) -> dict[str, tuple[str, ...]]:
+        grouped: dict[str, list[str]] = {}
+        for name, address in self._answers:
+            if name in self._names:
+                grouped.setdefault(name, []).append(str(address))
+        return {name: tuple(addresses) for name, addresses in grouped.items()}
+
+    def sets_script(self) -> str:
+        """The nftables script for its rules; empty for the default ones, which a clean slot has."""
+        return rulesets.slot_sets(self.rules, _opened(self._answers, self._names)) if self.rules.deny else ""
+
+    async def enforce(self) -> None:
+        """Load the rules into the slot, unless it has them already."""
+        if self.slot and self.slot.address and (self.rules.deny or self.slot.has_rules):
+            script = rulesets.slot_sets(self.rules, _opened(self._answers, self._names))
+            await in_thread(self.slot.change_sets, script)
+
+    async def change(self, rules: EgressRules) -> None:
+        """Replace the rules in the record and in the kernel, or in neither."""
+        async with self.lock:
+            if self._closed:
+                return
+            before = self.rules
+            self._adopt(rules)
+            try:
+                self.save()
+                await self.enforce()
+            except (AenvError, OSError):
+                self._adopt(before)
+                if not self._closed:
+                    self.save()
+                raise
+
+    def resolves(self, name: str) -> bool:
+        return not self._only_allowed or name in self._names
+
+    async def learn(self, name: str, addresses: Sequence[IPv4Address]) -> None:
+        """Open the addresses of an allowed name. The guest gets its answer only after this."""
+        async with self.lock:
+            fresh = dict.fromkeys((name, address) for address in addresses)
+            older = [answer for answer in self._answers if answer not in fresh]
+            answers = dict.fromkeys([*older, *fresh][-MAX_LEARNT:])
+            if (
+                self._closed
+                or not self.slot
+                or not self._only_allowed
+                or answers.keys() == self._answers.keys()
+            ):
+                self._answers = answers
+                return
+            was, now = _opened(self._answers, self._names), _opened(answers, self._names)
+            try:
+                if was != now:
+                    await in_thread(self.slot.change_sets, rulesets.learnt_changes(now - was, was - now))
+                self._answers = answers
+                if not self._closed:
+                    self.save()
+            except OSError as error:
+                log.warning("cannot record what sandbox %s resolved: %s", self.sandbox_id, error)
+
+    def _adopt(self, rules: EgressRules) -> None:
+        self.rules = rules
+        self._names = AllowedNames(rules)
+        self._only_allowed = rules.denies_everything
+
+
+def _opened(answers: Iterable[_Answer], names: AllowedNames) -> set[IPv4Address]:
+    return {address for name, address in answers if name in names}

@@ -1,0 +1,254 @@
+"""The node's network: which kind it has, and each running sandbox's attachment to it."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Collection, Coroutine, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
+
+from aenv_cli.errors import Conflict, MissingDependency, NotFound, Unsupported
+from aenv_cli.runtime.network import kernel
+from aenv_cli.runtime.network.addresses import TAP_NAME
+from aenv_cli.runtime.network.attachment import Attachment, Kind, Learnt
+from aenv_cli.runtime.network.kernel import explained
+from aenv_cli.runtime.network.policy import Policy
+from aenv_cli.runtime.network.rules import EgressRules
+
+if TYPE_CHECKING:
+    from aenv_cli.runtime.network.pool import Pool
+    from aenv_cli.runtime.network.resolver import Resolver
+
+Mode = Literal["auto", "tap", "user", "none"]
+
+_USER_MODE = "QEMU's user-mode network, in which guests reach this host's services and private networks"
+_NEEDS_TAP = "run the node as root, with nftables installed and AENV_NETWORK=auto"
+
+
+@dataclass(frozen=True)
+class Link:
+    """How a VMM connects its guest.
+
+    tap: start it in `namespace`, where it opens TAP_NAME. user: QEMU's `-netdev user`, with
+    `restrict=on` if `restricted`. A restricted TAP device leads nowhere.
+    """
+
+    kind: Kind
+    namespace: Path | None = None
+    restricted: bool = False
+
+    def open_tap(self) -> int:
+        """Return a descriptor of the TAP device, with virtio headers, for a VMM that cannot open it."""
+        if self.namespace is None:
+            raise Unsupported(f"cannot open a TAP device: the sandbox's network is {self.kind!r}")
+        with explained("open a sandbox's TAP device"), kernel.inside(self.namespace):
+            return kernel.open_tap(TAP_NAME)
+
+
+def probe(mode: Mode, user_mode_available: bool) -> tuple[Kind, str]:
+    """Return the kind of network that `mode` gives on this host, and why. Changes nothing."""
+    if mode == "none":
+        return "none", "the network is switched off in the settings"
+    if mode == "user":
+        if not user_mode_available:
+            raise Unsupported(
+                "cannot use the user-mode network: only QEMU has one",
+                hint="set AENV_VMM=qemu, or AENV_NETWORK=auto",
+            )
+        return "user", f"the settings ask for {_USER_MODE}"
+    obstacle = _namespace_obstacle() or (None if kernel.find_tool("nft") else "nftables is not installed")
+    if obstacle is None:
+        return "tap", "each sandbox has a namespace, a TAP device and a firewall"
+    if mode == "tap":
+        raise MissingDependency(f"cannot use the TAP network: {obstacle}", hint=_NEEDS_TAP)
+    if user_mode_available:
+        return "user", f"{obstacle}, so this is {_USER_MODE}"
+    return "none", f"{obstacle}, and this VMM has no user-mode network"
+
+
+class Network:
+    def __init__(self, kind: Kind, reason: str, folder: Path, policy: Policy, pool_size: int) -> None:
+        self.kind, self.reason = kind, reason
+        self._folder, self._policy, self._pool_size = folder, policy, pool_size
+        self._pool: Pool | None = None
+        self._pool_lock = asyncio.Lock()
+        self._resolver: Resolver | None = None
+        self._attached: dict[str, Attachment] = {}
+        self._background: set[asyncio.Task[None]] = set()
+        self._stopped = False
+
+    @classmethod
+    async def start(
+        cls,
+        *,
+        mode: Mode,
+        run_dir: Path,
+        open_to_guests: Sequence[str],
+        subnet: str,
+        pool_size: int,
+        user_mode_available: bool,
+        keep: Collection[str],
+        resolv_conf: Path = Path("/etc/resolv.conf"),
+    ) -> Self:
+        """Adopt what the sandboxes in `keep` had from the last node process, and remove all else."""
+        policy = Policy.parse(subnet, open_to_guests)
+        kind, reason = await kernel.in_thread(probe, mode, user_mode_available)
+        network = cls(kind, reason, run_dir.resolve() / "network", policy, pool_size)
+        with explained("start the network"):
+            await network._recover(keep, resolv_conf)
+        return network
+
+    def check(self, rules: EgressRules) -> None:
+        """Refuse rules that this kind of network cannot enforce."""
+        self._check(self.kind, rules)
+
+    async def attach(
+        self, sandbox_id: str, rules: EgressRules, *, learnt: Learnt | None = None, needs_tap: bool = False
+    ) -> Link:
+        """Give a sandbox its link, with `rules` in force.
+
+        A restored guest may remember DNS answers: pass what `learnt` returned at its snapshot.
+        `needs_tap` asks for a TAP device even where it leads nowhere; without root there is none.
+        """
+        self.check(rules)
+        if self._stopped or sandbox_id in self._attached:
+            cause = "the node is stopping" if self._stopped else "it is connected already"
+            raise Conflict(f"cannot connect sandbox {sandbox_id}: {cause}")
+        kind = "none" if needs_tap and self.kind == "user" else self.kind
+        attachment = self._attached[sandbox_id] = Attachment(
+            self._folder, sandbox_id, kind, rules, learnt or {}
+        )
+        try:
+            with explained(f"connect sandbox {sandbox_id}"):
+                async with attachment.lock:
+                    if pool := self._pool if kind == "tap" else await self._spare_pool(needs_tap):
+                        attachment.slot = await pool.take()
+                    await attachment.enforce()
+                    if self._attached.get(sandbox_id) is not attachment:
+                        raise Conflict(f"cannot connect sandbox {sandbox_id}: it was removed meanwhile")
+                    attachment.save()
+                    self._serve_dns(attachment)
+        except BaseException:
+            if self._attached.get(sandbox_id) is attachment:
+                await self.detach(sandbox_id)
+            raise
+        if attachment.slot:
+            return Link("tap", attachment.slot.namespace, restricted=kind != "tap")
+        return Link(kind, restricted=kind == "none" or rules.denies_everything)
+
+    async def update(self, sandbox_id: str, rules: EgressRules) -> None:
+        """Replace a running sandbox's rules. Flows that they deny are cut."""
+        attachment = self._attached.get(sandbox_id)
+        if attachment is None:
+            raise NotFound(
+                f"cannot change the rules of sandbox {sandbox_id}: it is not connected",
+                hint="pause and resume it",
+            )
+        self._check(attachment.kind, rules)
+        if attachment.kind == "user" and rules.denies_everything != attachment.rules.denies_everything:
+            raise Unsupported(
+                f"cannot switch egress of sandbox {sandbox_id} while it runs on the user-mode network",
+                hint=f"pause it first, or {_NEEDS_TAP}",
+            )
+        with explained(f"change the rules of sandbox {sandbox_id}"):
+            await attachment.change(rules)
+
+    def learnt(self, sandbox_id: str) -> dict[str, tuple[str, ...]]:
+        """The addresses that a sandbox's domain rules have opened, to be kept with its snapshot."""
+        attachment = self._attached.get(sandbox_id)
+        return attachment.learnt() if attachment else {}
+
+    async def detach(self, sandbox_id: str) -> None:
+        """Give up a sandbox's link, once its VMM has ended. The cleaning goes on in the background."""
+        if attachment := self._attached.pop(sandbox_id, None):
+            attachment.close()
+            self._in_background(self._release(attachment))
+
+    async def stop(self) -> None:
+        self._stopped = True
+        for sandbox_id in list(self._attached):
+            await self.detach(sandbox_id)
+        await asyncio.gather(*self._background)
+        if self._pool:
+            await self._pool.stop()
+
+    async def _recover(self, keep: Collection[str], resolv_conf: Path) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        slot_names: dict[str, Attachment] = {}
+        for path in [*self._folder.glob("*.json"), *self._folder.glob("*.partial")]:
+            loaded = Attachment.load(path) if path.suffix == ".json" else None
+            if loaded is None or loaded[0].sandbox_id not in keep:
+                path.unlink()
+                continue
+            attachment, slot_name = loaded
+            self._attached[attachment.sandbox_id] = attachment
+            if slot_name:
+                slot_names[slot_name] = attachment
+        had_slots = any(path.suffix != ".json" for path in self._folder.iterdir())
+        if self.kind == "tap" or (had_slots and not _namespace_obstacle()):
+            await self._start_pool(slot_names, resolv_conf)
+        for attachment in slot_names.values():
+            if attachment.slot is None:
+                await self.detach(attachment.sandbox_id)
+
+    async def _start_pool(self, slot_names: dict[str, Attachment], resolv_conf: Path | None) -> None:
+        # pyroute2 and dnspython take longer to import than a sandbox to start, and may not be needed.
+        from aenv_cli.runtime.network.pool import Pool
+
+        connected = self.kind == "tap"
+        pool = Pool(self._folder, self._policy, self._pool_size, connected=connected)
+        adopted = await pool.start({name: item.sets_script() for name, item in slot_names.items()})
+        self._pool = pool
+        if connected and resolv_conf:
+            from aenv_cli.runtime.network.resolver import Resolver
+
+            self._resolver = Resolver(resolv_conf, pool.host.opened_names)
+        for name, slot in adopted.items():
+            attachment = slot_names[name]
+            attachment.slot, attachment.kind = slot, "tap" if connected else "none"
+            self._serve_dns(attachment)
+
+    async def _spare_pool(self, needs_tap: bool) -> "Pool | None":
+        """The pool of TAP devices that lead nowhere, started at the first need."""
+        if not needs_tap:
+            return None
+        async with self._pool_lock:
+            if self._pool is None and not await kernel.in_thread(_namespace_obstacle):
+                await self._start_pool({}, None)
+        return self._pool
+
+    def _serve_dns(self, attachment: Attachment) -> None:
+        if self._resolver and attachment.slot and attachment.slot.dns_sockets:
+            attachment.listener = self._resolver.listen(attachment, *attachment.slot.dns_sockets)
+
+    async def _release(self, attachment: Attachment) -> None:
+        # A query or a change of rules that is under way must not land in the next sandbox's slot.
+        if attachment.listener:
+            await asyncio.gather(*attachment.listener.tasks, return_exceptions=True)
+        async with attachment.lock:
+            if attachment.slot and self._pool:
+                self._pool.give_back(attachment.slot)
+
+    def _in_background(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+
+    def _check(self, kind: Kind, rules: EgressRules) -> None:
+        all_or_nothing = not rules.denied_ranges or (rules.denies_everything and not rules.allow)
+        if kind == "user" and not all_or_nothing:
+            raise Unsupported(
+                "cannot enforce egress rules by address or domain: the user-mode network is only on or off",
+                hint=_NEEDS_TAP,
+            )
+        if kind == "none" and rules.allow:
+            raise Unsupported(f"cannot allow egress to {rules.allow[0]}: {self.reason}", hint=_NEEDS_TAP)
+
+
+def _namespace_obstacle() -> str | None:
+    if sys.platform != "linux" or os.geteuid() != 0:
+        return "the node does not run as root"
+    if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
+        return "/dev/net/tun is missing"
+    return None if kernel.can_create_namespace() else "this process may not make network namespaces"
