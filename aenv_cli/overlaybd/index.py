@@ -1,6 +1,6 @@
 """Sorted, disjoint mappings from ranges of a disk to positions in layers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -108,3 +108,15 @@ class Index:
     def _narrowed(self, starts: Ints, ends: Ints) -> "Index":
         positions = np.where(self.positions == ZEROED, ZEROED, self.positions + (starts - self.starts))
         return Index(starts, ends, positions, self.tags)
+
+
+def merge_ranges(ranges: Iterable[tuple[int, int]], gap: int = 0) -> list[tuple[int, int]]:
+    """Sort (offset, length) pairs, and join those that overlap or lie at most `gap` apart."""
+    merged: list[tuple[int, int]] = []
+    for offset, length in sorted(ranges):
+        if merged and offset <= sum(merged[-1]) + gap:
+            start, known = merged[-1]
+            merged[-1] = start, max(known, offset + length - start)
+        else:
+            merged.append((offset, length))
+    return merged

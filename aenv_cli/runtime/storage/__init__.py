@@ -1,0 +1,7 @@
+"""The storage process, which presents layer chains to VMMs, and the node's side of it."""
+
+from aenv_cli.runtime.storage.chains import open_chain
+from aenv_cli.runtime.storage.client import Storage
+from aenv_cli.runtime.storage.recovery import recover_disks
+
+__all__ = ["Storage", "open_chain", "recover_disks"]

@@ -1,0 +1,3 @@
+from aenv_cli.runtime.storage.server import main
+
+main()

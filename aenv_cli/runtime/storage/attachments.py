@@ -1,0 +1,137 @@
+"""Which volumes are presented under which names."""
+
+import logging
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from aenv_cli.errors import AenvError, Conflict, InvalidInput, NotFound
+from aenv_cli.overlaybd.lsmt import MAX_VIRTUAL_SIZE, SECTOR
+from aenv_cli.registry.manifest import Volume
+from aenv_cli.runtime.storage.chains import Chains
+from aenv_cli.runtime.storage.devices import Disk, Memory, ReadOnlyDisk
+from aenv_cli.runtime.storage.fuse import FuseServer
+from aenv_cli.runtime.storage.recording import Recording
+from aenv_cli.runtime.storage.recovery import Workspace
+
+log = logging.getLogger(__name__)
+
+# Memory files that nothing uses are kept, so that the next start finds their pages cached.
+MAX_IDLE_MEMORIES = 16
+
+
+@dataclass(frozen=True)
+class _File:
+    device: ReadOnlyDisk
+    path: Path
+    is_shared: bool = False
+
+
+class Attachments:
+    """Calls for different names may run at once. Those for one name must come one after another."""
+
+    def __init__(
+        self, chains: Chains, workspace: Workspace, fuse: FuseServer, on_retired: Callable[[Path], None]
+    ) -> None:
+        self._chains = chains
+        self._workspace = workspace
+        self._fuse = fuse
+        self._on_retired = on_retired
+        self._lock = threading.Lock()
+        self._named: dict[str, _File] = {}
+        self._memories: OrderedDict[Volume, _File] = OrderedDict()
+        self._memory_users: Counter[Volume] = Counter()
+
+    def attach_disk(self, name: str, volume: Volume, max_bytes: int | None, read_only: bool) -> Path:
+        self._check_new(name, volume)
+        if read_only:
+            return self._present(name, ReadOnlyDisk(volume, self._chains.get(volume)))
+        return self._present(name, Disk(name, volume, self._chains, self._workspace, max_bytes))
+
+    def attach_memory(self, name: str, volume: Volume, private: bool) -> Path:
+        self._check_new(name, volume)
+        if private:
+            return self._present(name, Memory(volume, self._chains.get(volume)))
+        known = self._memories.get(volume)
+        device = known.device if known else Memory(volume, self._chains.get(volume))
+        with self._lock:
+            if volume not in self._memories:
+                self._memories[volume] = _File(device, self._fuse.add(device), is_shared=True)
+            self._memory_users[volume] += 1
+            self._named[name] = file = self._memories[volume]
+        return file.path
+
+    def seal(self, name: str) -> Volume:
+        return self._file(name).device.seal()
+
+    def detach(self, name: str) -> None:
+        if not (file := self._named.pop(name, None)):
+            return
+        if not file.is_shared:
+            self._retire(file)
+            return
+        with self._lock:
+            self._memory_users -= Counter([file.device.volume])
+            self._memories.move_to_end(file.device.volume)
+        self._retire_memories(lambda idle: idle[:-MAX_IDLE_MEMORIES])
+
+    def volumes(self) -> dict[str, Volume]:
+        return {name: file.device.volume for name, file in self._named.copy().items()}
+
+    def record(self, name: str) -> None:
+        file = self._file(name)
+        if file.is_shared:
+            raise Conflict(f"cannot record {name!r}: its page cache is shared", hint="attach it as private")
+        file.device.recording = Recording()
+
+    def recorded(self, name: str) -> list[tuple[int, int]]:
+        device = self._file(name).device
+        recording, device.recording = device.recording, None
+        if not recording:
+            raise Conflict(f"attachment {name!r} is not being recorded")
+        return recording.ranges()
+
+    def sweep(self) -> None:
+        """Let go of what is kept only for reuse, and holds a deleted layer's space."""
+        self._chains.forget_moved()
+        has = self._chains.store.has
+        self._retire_memories(lambda idle: [volume for volume in idle if not all(map(has, volume.layers))])
+
+    def close(self) -> None:
+        for name, file in self._named.copy().items():
+            try:
+                file.device.close(keep_writes=True)
+            except AenvError as error:
+                log.error("%s: %s", name, error)
+
+    def _check_new(self, name: str, volume: Volume) -> None:
+        if name in self._named:
+            raise Conflict(f"cannot attach {name!r}: the name is in use")
+        if volume.size % SECTOR or volume.size > MAX_VIRTUAL_SIZE:
+            raise InvalidInput(
+                f"cannot attach {name!r}: its size must be a multiple of {SECTOR}, up to {MAX_VIRTUAL_SIZE}"
+            )
+
+    def _file(self, name: str) -> _File:
+        if file := self._named.get(name):
+            return file
+        raise NotFound(f"no attachment {name!r}")
+
+    def _present(self, name: str, device: ReadOnlyDisk) -> Path:
+        self._named[name] = file = _File(device, self._fuse.add(device))
+        return file.path
+
+    def _retire(self, file: _File) -> None:
+        self._fuse.remove(file.path)
+        file.device.close(keep_writes=False)
+        self._on_retired(file.path)
+
+    def _retire_memories(self, choose: Callable[[list[Volume]], list[Volume]]) -> None:
+        """Retire a choice of the idle memory files, which are offered oldest first."""
+        with self._lock:
+            idle = [volume for volume in self._memories if volume not in self._memory_users]
+            files = [self._memories.pop(volume) for volume in choose(idle)]
+        for file in files:
+            self._retire(file)

@@ -1,0 +1,48 @@
+"""The one interface between layer chains and the ways in which a kernel reaches them."""
+
+import errno
+import logging
+import time
+from typing import Protocol
+
+from aenv_cli.errors import AenvError, InvalidInput, NoSpace
+
+log = logging.getLogger(__name__)
+_last_logged = 0.0
+
+
+class BlockDevice(Protocol):
+    """Any thread may call any method, and any call may wait for a store."""
+
+    size: int
+    # Guest memory, which is mapped and so lives in the page cache; otherwise a disk.
+    is_mapped: bool
+
+    def read_into(self, offset: int, view: memoryview) -> None: ...
+
+    def write_at(self, offset: int, data: memoryview) -> None: ...
+
+    def trim(self, offset: int, length: int) -> None: ...
+
+    def flush(self) -> None: ...
+
+
+class Refusal(Exception):
+    """An errno that is an ordinary answer, and not worth a line in the log."""
+
+    def __init__(self, code: int) -> None:
+        self.code = code
+
+
+def errno_for(error: Exception) -> int:
+    """Return what the kernel is told of a failed request, and log the cause."""
+    global _last_logged
+    if isinstance(error, Refusal):
+        return error.code
+    # A guest can repeat a failing request without end.
+    if time.monotonic() - _last_logged > 1:
+        _last_logged = time.monotonic()
+        log.error("%s", error, exc_info=None if isinstance(error, AenvError) else error)
+    if isinstance(error, NoSpace):
+        return errno.ENOSPC
+    return errno.EINVAL if isinstance(error, InvalidInput) else errno.EIO

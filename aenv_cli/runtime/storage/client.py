@@ -1,0 +1,247 @@
+"""The node's connection to the storage process."""
+
+import asyncio
+import itertools
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from signal import SIGKILL, pidfd_send_signal
+from typing import Any, Self
+
+from aenv_cli.errors import AenvError, Incompatible
+from aenv_cli.files import socket_address
+from aenv_cli.registry.manifest import Volume
+from aenv_cli.runtime.storage import protocol
+from aenv_cli.runtime.storage.mount import clear_dead_mount
+from aenv_cli.runtime.storage.protocol import Message, Options
+
+START_SECONDS = 60
+STOP_SECONDS = 10
+# Longer than the storage process waits for a store that is away.
+CALL_SECONDS = 600
+
+
+class Storage:
+    """Made by `start`. An attachment's name is any text that the caller chooses."""
+
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, run_dir: Path, log_path: Path
+    ) -> None:
+        self.pid = 0
+        self._writer = writer
+        self._run_dir = run_dir
+        self._hint = f"see {log_path}"
+        self._ids = itertools.count()
+        self._waiting: dict[int, asyncio.Future[Message]] = {}
+        self._pidfd: int | None = None
+        self._died = asyncio.Event()
+        self._receiver = asyncio.create_task(self._receive(reader))
+
+    @classmethod
+    async def start(
+        cls,
+        *,
+        run_dir: Path,
+        layers_dir: Path,
+        cache_dir: Path,
+        remotes_dir: Path,
+        cache_bytes: int,
+        log_path: Path,
+    ) -> Self:
+        """Adopt the live process of `run_dir`, or start one that outlives the caller."""
+        options = Options(
+            run_dir=run_dir.absolute(),
+            layers_dir=layers_dir.absolute(),
+            cache_dir=cache_dir.absolute(),
+            remotes_dir=remotes_dir.absolute(),
+            cache_bytes=cache_bytes,
+        )
+        options.run_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if storage := await cls._adopt(options, log_path):
+            return storage
+        await asyncio.to_thread(_spawn, options, log_path)
+        if storage := await cls._adopt(options, log_path):
+            return storage
+        raise AenvError("cannot start the storage process: it does not answer", hint=f"see {log_path}")
+
+    @classmethod
+    async def _adopt(cls, options: Options, log_path: Path) -> Self | None:
+        try:
+            with socket_address(options.run_dir / protocol.SOCKET_NAME) as address:
+                streams = await asyncio.open_unix_connection(address, limit=protocol.MAX_LINE_BYTES)
+        except (FileNotFoundError, ConnectionError):
+            return None
+        storage = cls(*streams, options.run_dir, log_path)
+        try:
+            hello = await storage._call("hello", cache_bytes=options.cache_bytes)
+            storage.pid = hello["pid"]
+            if hello["version"] != protocol.VERSION:
+                raise Incompatible(
+                    f"the storage process (PID {storage.pid}) belongs to another version of aenv",
+                    hint="run `aenv daemon stop` with that version",
+                )
+            storage._pidfd = os.pidfd_open(storage.pid)
+        except BaseException as error:
+            was_dying = storage._receiver.done() or isinstance(error, ProcessLookupError)
+            await storage.close()
+            if was_dying and isinstance(error, Exception):
+                return None
+            raise
+        asyncio.get_running_loop().add_reader(storage._pidfd, storage._on_death)
+        return storage
+
+    async def wait_closed(self) -> None:
+        """Return when the process has died, and `recover_disks` may take its layers."""
+        await self._died.wait()
+
+    async def attach_disk(
+        self, name: str, volume: Volume, *, max_bytes: int | None = None, read_only: bool = False
+    ) -> Path:
+        """Put an empty writable layer on the chain, and return the file for a VMM to open."""
+        return await self._attach(
+            "attach_disk", name, volume=volume, max_bytes=max_bytes, read_only=read_only
+        )
+
+    async def attach_memory(self, name: str, volume: Volume, *, private: bool = False) -> Path:
+        """Return a file to map privately. Unless `private`, equal volumes share it and its page cache."""
+        return await self._attach("attach_memory", name, volume=volume, private=private)
+
+    async def seal(self, name: str) -> Volume:
+        """Make a layer of what was written since the last seal, if anything was. The disk goes on."""
+        return Volume(**await self._call("seal", name=name))
+
+    async def detach(self, name: str) -> None:
+        """Take the file away and discard its unsealed writes. An unknown name is no error."""
+        await self._call("detach", name=name)
+
+    async def attachments(self) -> dict[str, Volume]:
+        return {name: Volume(**volume) for name, volume in (await self._call("attachments")).items()}
+
+    async def record(self, name: str) -> None:
+        """Start noting what is read from an attachment. Memory must be attached as `private`."""
+        await self._call("record", name=name)
+
+    async def recorded(self, name: str) -> list[tuple[int, int]]:
+        """End the recording, and return the offset and length of each range read, in ascending order."""
+        return [(offset, length) for offset, length in await self._call("recorded", name=name)]
+
+    async def close(self) -> None:
+        """Drop the connection. The process goes on."""
+        self._forget_process()
+        self._writer.transport.abort()
+        await asyncio.wait([self._receiver])
+
+    async def stop(self) -> None:
+        """Unmount and end the process. Disks still attached are left for `recover_disks`."""
+        with suppress(AenvError, TimeoutError):
+            await asyncio.wait_for(self._call("stop"), STOP_SECONDS)
+        if not await self._ends_in_time() and self._pidfd is not None:
+            with suppress(ProcessLookupError):
+                pidfd_send_signal(self._pidfd, SIGKILL)
+            await self._ends_in_time()
+        await self.close()
+        await asyncio.to_thread(clear_dead_mount, self._run_dir / protocol.MOUNT_NAME)
+
+    async def _ends_in_time(self) -> bool:
+        if self._pidfd is not None:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._died.wait(), STOP_SECONDS)
+        return self._died.is_set()
+
+    async def _attach(self, method: str, name: str, **arguments: object) -> Path:
+        try:
+            return Path(await self._call(method, name=name, **arguments))
+        except asyncio.CancelledError:
+            # The process goes on with the request, and nobody would know of the attachment.
+            self._send("detach", {"name": name})
+            raise
+
+    def _send(self, method: str, arguments: Message) -> int:
+        number = next(self._ids)
+        if not self._writer.is_closing():
+            self._writer.write(protocol.encode({"id": number, "method": method, "arguments": arguments}))
+        return number
+
+    async def _call(self, method: str, **arguments: object) -> Any:
+        if self._receiver.done():
+            raise self._gone()
+        number = self._send(method, arguments)
+        self._waiting[number] = reply = asyncio.get_running_loop().create_future()
+        try:
+            async with asyncio.timeout(CALL_SECONDS):
+                return protocol.result_of(await reply)
+        except TimeoutError:
+            raise AenvError(
+                f"the storage process did not answer in {CALL_SECONDS} s", hint=self._hint
+            ) from None
+        finally:
+            del self._waiting[number]
+
+    async def _receive(self, reader: asyncio.StreamReader) -> None:
+        try:
+            with suppress(ConnectionError):
+                while (line := await reader.readline()).endswith(b"\n"):
+                    message = json.loads(line)
+                    if retired := message.get("retired"):
+                        asyncio.get_running_loop().run_in_executor(None, _drop_inodes, retired)
+                    elif (reply := self._waiting.get(message["id"])) and not reply.done():
+                        reply.set_result(message)
+        finally:
+            for reply in self._waiting.values():
+                if not reply.done():
+                    reply.set_result(protocol.failure(self._gone()))
+
+    def _gone(self) -> AenvError:
+        return AenvError("the storage process is gone", hint=self._hint)
+
+    def _on_death(self) -> None:
+        self._forget_process()
+        # If it is our child, nobody should find it among the processes after `wait_closed`.
+        with suppress(ChildProcessError):
+            os.waitpid(self.pid, os.WNOHANG)
+        self._died.set()
+
+    def _forget_process(self) -> None:
+        if self._pidfd is not None:
+            asyncio.get_running_loop().remove_reader(self._pidfd)
+            os.close(self._pidfd)
+            self._pidfd = None
+
+
+def _drop_inodes(paths: Sequence[str]) -> None:
+    """A look-up that fails makes the kernel drop the inode and its page cache.
+
+    The process could tell the kernel itself, but that call waits for locks whose holders wait for
+    the process: killed in between, it could never exit.
+    """
+    for path in paths:
+        os.path.lexists(path)
+
+
+def _spawn(options: Options, log_path: Path) -> None:
+    log_path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with open(log_path, "ab") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "aenv_cli.runtime.storage", options.model_dump_json()],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            cwd="/",
+            # numpy would start a thread a core for linear algebra, and malloc an arena a thread.
+            env={**os.environ, "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"},
+            start_new_session=True,
+        )
+    assert process.stdout is not None
+    threading.Thread(target=process.wait, name="storage-reaper", daemon=True).start()
+    deadline = threading.Timer(START_SECONDS, process.kill)
+    deadline.start()
+    with process.stdout:
+        line = process.stdout.readline()
+    deadline.cancel()
+    if line:
+        protocol.result_of(json.loads(line))

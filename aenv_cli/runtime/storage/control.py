@@ -1,0 +1,115 @@
+"""Answers the node's requests."""
+
+import json
+import logging
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from aenv_cli.errors import AenvError, Unsupported
+from aenv_cli.overlaybd.source import file_error
+from aenv_cli.registry.manifest import Volume
+from aenv_cli.runtime.storage import protocol
+from aenv_cli.runtime.storage.protocol import Message
+
+log = logging.getLogger(__name__)
+
+# Requests that wait for a store each keep a thread.
+MAX_CONCURRENT_REQUESTS = 1024
+_SETTLE_SECONDS = 10
+
+
+class _Connection:
+    def __init__(self, stream: socket.socket) -> None:
+        self._stream = stream
+        self._lock = threading.Lock()
+
+    def send(self, message: Message) -> bool:
+        with self._lock, suppress(OSError):
+            self._stream.sendall(protocol.encode(message))
+            return True
+        return False
+
+
+class Control:
+    def __init__(self) -> None:
+        self.methods: Mapping[str, Callable[..., Any]] = {}
+        self.connections: set[_Connection] = set()
+        self._pool = ThreadPoolExecutor(MAX_CONCURRENT_REQUESTS, "control")
+        self._lock = threading.Lock()
+        self._latest: dict[str, Future[None]] = {}
+
+    def listen(self, listener: socket.socket) -> None:
+        threading.Thread(target=self._accept, args=(listener,), name="accept", daemon=True).start()
+
+    def announce_retired(self, path: Path) -> None:
+        for connection in self.connections.copy():
+            if connection.send({"retired": [path]}):
+                break
+
+    def settle(self) -> None:
+        """Wait for the requests in flight, such as the last seal of a node that died."""
+        wait(self._latest.copy().values(), _SETTLE_SECONDS)
+
+    def _accept(self, listener: socket.socket) -> None:
+        while listener.fileno() >= 0:
+            try:
+                stream, _ = listener.accept()
+            except OSError as error:
+                log.error("cannot accept a connection: %s", error)
+                time.sleep(1)
+                continue
+            threading.Thread(target=self._converse, args=(stream,), name="connection", daemon=True).start()
+
+    def _converse(self, stream: socket.socket) -> None:
+        connection = _Connection(stream)
+        self.connections.add(connection)
+        try:
+            with suppress(ConnectionError), stream, stream.makefile("rb") as lines:
+                while (line := lines.readline(protocol.MAX_LINE_BYTES)).endswith(b"\n"):
+                    self._submit(connection, json.loads(line))
+        finally:
+            self.connections.discard(connection)
+
+    def _submit(self, connection: _Connection, request: Message) -> None:
+        name = request["arguments"].get("name")
+        with self._lock:
+            future = self._pool.submit(self._answer, connection, request, self._latest.get(name))
+            if name is None:
+                return
+            self._latest[name] = future
+        future.add_done_callback(lambda done: self._forget(name, done))
+
+    def _forget(self, name: str, future: Future[None]) -> None:
+        with self._lock:
+            if self._latest.get(name) is future:
+                del self._latest[name]
+
+    def _answer(self, connection: _Connection, request: Message, previous: Future[None] | None) -> None:
+        if previous:
+            wait([previous])
+        method, arguments = request["method"], request["arguments"]
+        reply = self._run(method, arguments)
+        delivered = connection.send({"id": request["id"], **reply})
+        if not delivered and method.startswith("attach_") and "result" in reply:
+            self._run("detach", {"name": arguments["name"]})
+
+    def _run(self, method: str, arguments: Message) -> Message:
+        try:
+            if method not in self.methods:
+                raise Unsupported(f"the storage process cannot {method}", hint="run `aenv daemon stop`")
+            if "volume" in arguments:
+                arguments["volume"] = Volume(**arguments["volume"])
+            return {"result": self.methods[method](**arguments)}
+        except AenvError as error:
+            return protocol.failure(error)
+        except OSError as error:
+            return protocol.failure(file_error(method.replace("_", " "), error))
+        except Exception as error:
+            log.exception("%s failed", method)
+            return protocol.failure(AenvError(f"the storage process failed in {method}: {error!r}"))

@@ -1,0 +1,137 @@
+"""Disks and guest memory, as block devices."""
+
+import errno
+import logging
+import threading
+from uuid import uuid4
+
+from aenv_cli.errors import AenvError
+from aenv_cli.overlaybd import Chain, WritableLayer
+from aenv_cli.registry.manifest import Volume
+from aenv_cli.runtime.storage.block import Refusal
+from aenv_cli.runtime.storage.chains import Chains
+from aenv_cli.runtime.storage.recording import Recording
+from aenv_cli.runtime.storage.recovery import DiskRecord, Workspace
+
+log = logging.getLogger(__name__)
+
+
+class ReadOnlyDisk:
+    is_mapped = False
+
+    def __init__(self, volume: Volume, chain: Chain) -> None:
+        self.volume = volume
+        self.size = volume.size
+        self.chain = chain
+        self.recording: Recording | None = None
+
+    def read_into(self, offset: int, view: memoryview) -> None:
+        if recording := self.recording:
+            recording.note(offset, len(view))
+        self.chain.read_into(offset, view)
+
+    def write_at(self, offset: int, data: memoryview) -> None:
+        raise Refusal(errno.EROFS)
+
+    def trim(self, offset: int, length: int) -> None:
+        raise Refusal(errno.EROFS)
+
+    def flush(self) -> None:
+        """Nothing is ever written."""
+
+    def seal(self) -> Volume:
+        return self.volume
+
+    def close(self, *, keep_writes: bool) -> None:
+        """The chain closes its layers when its last reader lets go."""
+
+
+class Memory(ReadOnlyDisk):
+    is_mapped = True
+
+    def trim(self, offset: int, length: int) -> None:
+        """QEMU punches the pages that a guest frees, and keeps its copies of them if that fails."""
+
+
+class Disk(ReadOnlyDisk):
+    """A chain with a writable layer on top, which is made at the first write after each seal."""
+
+    def __init__(
+        self, name: str, volume: Volume, chains: Chains, workspace: Workspace, max_bytes: int | None
+    ) -> None:
+        super().__init__(volume, chains.get(volume))
+        self._chains = chains
+        self._workspace = workspace
+        self._max_bytes = max_bytes
+        # Never held while the chain is read, so that a seal does not wait for a store.
+        self._lock = threading.Lock()
+        self._top: WritableLayer | None = None
+        self._closed = False
+        self._record = DiskRecord(name=name, volume=volume, top=str(uuid4()))
+        workspace.save(self._record)
+
+    def read_into(self, offset: int, view: memoryview) -> None:
+        with self._lock:
+            rest = self._top.read_written(offset, view) if self._top else [(offset, view)]
+            chain = self.chain if self._top else self._current_chain()
+        for start, part in rest:
+            if recording := self.recording:
+                recording.note(start, len(part))
+            chain.read_into(start, part)
+
+    def write_at(self, offset: int, data: memoryview) -> None:
+        with self._lock:
+            (self._top or self._create_top()).write_at(offset, data)
+
+    def trim(self, offset: int, length: int) -> None:
+        with self._lock:
+            (self._top or self._create_top()).trim(offset, length)
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._top:
+                self._top.flush()
+
+    def seal(self) -> Volume:
+        with self._lock:
+            if (top := self._top) and not top.is_empty:
+                top.seal(self._chains.store.path(top.uuid))
+                self._top = None
+                self.volume = Volume(size=self.size, layers=(*self.volume.layers, top.uuid))
+                try:
+                    self._current_chain()
+                except AenvError as error:
+                    log.warning("the next access will open the sealed layer again: %s", error)
+            return self.volume
+
+    def close(self, *, keep_writes: bool) -> None:
+        with self._lock:
+            top, self._top, self._closed = self._top, None, True
+            if not keep_writes:
+                self._workspace.forget(self._record)
+            if top:
+                top.close() if keep_writes else top.discard()
+
+    def _current_chain(self) -> Chain:
+        if self._closed:
+            raise Refusal(errno.EIO)
+        if len(self.chain.layers) < len(self.volume.layers):
+            self.chain = self._chains.get(self.volume, base=self.chain)
+        return self.chain
+
+    def _create_top(self) -> WritableLayer:
+        chain = self._current_chain()
+        if self._record.volume != self.volume:
+            record = DiskRecord(name=self._record.name, volume=self.volume, top=str(uuid4()))
+            self._workspace.save(record)
+            self._workspace.forget(self._record)
+            self._record = record
+        self._top = WritableLayer.create(
+            self._workspace.layer_path(self._record),
+            uuid=self._record.top,
+            parent_uuid=self.volume.layers[-1] if self.volume.layers else None,
+            size=self.size,
+            lower=chain,
+            max_bytes=self._max_bytes,
+        )
+        return self._top

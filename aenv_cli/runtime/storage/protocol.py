@@ -1,0 +1,47 @@
+"""What the node and the storage process say to each other: one JSON object a line.
+
+A request is {"id", "method", "arguments"}. Its reply has the same "id", and "result" or "error".
+Replies come in any order, but requests that name one attachment run in the order sent.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from aenv_cli.errors import AenvError, error_class
+from aenv_cli.registry.manifest import Record
+
+VERSION = 1
+MAX_LINE_BYTES = 16 << 20
+SOCKET_NAME = "storage.sock"
+MOUNT_NAME = "volumes"
+
+Message = dict[str, Any]
+
+
+class Options(Record):
+    """The process's one argument, as JSON."""
+
+    run_dir: Path
+    layers_dir: Path
+    cache_dir: Path
+    remotes_dir: Path
+    cache_bytes: int
+
+
+def encode(message: Message) -> bytes:
+    return json.dumps(message, separators=(",", ":"), default=_plain).encode() + b"\n"
+
+
+def _plain(value: object) -> object:
+    return value.model_dump() if isinstance(value, Record) else str(value)
+
+
+def failure(error: AenvError) -> Message:
+    return {"error": {"code": error.code, "message": error.message, "hint": error.hint}}
+
+
+def result_of(reply: Message) -> Any:
+    if error := reply.get("error"):
+        raise error_class(error["code"])(error["message"], hint=error["hint"])
+    return reply["result"]

@@ -1,0 +1,134 @@
+"""The life of the storage process."""
+
+import fcntl
+import io
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from aenv_cli.errors import AenvError, Conflict
+from aenv_cli.files import socket_address
+from aenv_cli.overlaybd.source import file_errors
+from aenv_cli.registry.layers import LayerStore
+from aenv_cli.registry.manifest import Volume
+from aenv_cli.runtime.storage import protocol
+from aenv_cli.runtime.storage.attachments import Attachments
+from aenv_cli.runtime.storage.chains import Chains
+from aenv_cli.runtime.storage.control import Control
+from aenv_cli.runtime.storage.fuse import FuseServer
+from aenv_cli.runtime.storage.protocol import Message, Options
+from aenv_cli.runtime.storage.recovery import own_workspace
+
+log = logging.getLogger(__name__)
+
+SWEEP_SECONDS = 2
+# With no node and nothing attached for this long, the process ends.
+ABANDONED_SECONDS = 60
+_LOCK_SECONDS = 10
+
+
+class Server:
+    def __init__(self, options: Options, stack: ExitStack) -> None:
+        self._stopping = threading.Event()
+        stack.enter_context(_take_lock(options.run_dir / "storage.lock"))
+        chains = Chains(LayerStore(options.layers_dir))
+        workspace = stack.enter_context(own_workspace(options.layers_dir))
+        fuse = FuseServer(options.run_dir / protocol.MOUNT_NAME, on_unmounted=self.stop)
+        stack.callback(fuse.close)
+        self._control = Control()
+        self._attachments = attachments = Attachments(chains, workspace, fuse, self._control.announce_retired)
+        stack.callback(attachments.close)
+        self._control.methods = {
+            "hello": self._hello,
+            "stop": self.stop,
+            "attachments": self._volumes,
+            "attach_disk": attachments.attach_disk,
+            "attach_memory": attachments.attach_memory,
+            "seal": attachments.seal,
+            "detach": attachments.detach,
+            "record": attachments.record,
+            "recorded": attachments.recorded,
+        }
+        self._control.listen(_listen(options.run_dir / protocol.SOCKET_NAME, stack))
+
+    def run(self) -> None:
+        needed_at = time.monotonic()
+        while not self._stopping.wait(SWEEP_SECONDS):
+            try:
+                self._attachments.sweep()
+            except Exception:
+                log.exception("cannot sweep")
+            if self._control.connections or self._attachments.volumes():
+                needed_at = time.monotonic()
+            elif time.monotonic() - needed_at > ABANDONED_SECONDS:
+                return
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def _hello(self, cache_bytes: int, **_: object) -> Message:
+        return {"version": protocol.VERSION, "pid": os.getpid()}
+
+    def _volumes(self) -> dict[str, Volume]:
+        self._control.settle()
+        return self._attachments.volumes()
+
+
+def _take_lock(path: Path) -> io.FileIO:
+    """Become the one process of this folder. A predecessor may still be on its way out."""
+    file = io.FileIO(path, "a")
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        time.sleep(0.02)
+    file.close()
+    raise Conflict(f"cannot start the storage process: another one holds {path}")
+
+
+def _listen(path: Path, stack: ExitStack) -> socket.socket:
+    listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+    path.unlink(missing_ok=True)
+    with socket_address(path) as address:
+        listener.bind(address)
+    stack.callback(path.unlink, missing_ok=True)
+    listener.listen()
+    return listener
+
+
+def _report(message: Message) -> None:
+    """Tell whoever started us how that went. They may be gone."""
+    with suppress(BrokenPipeError):
+        os.write(sys.stdout.fileno(), protocol.encode(message))
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    os.umask(0o077)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    status = 1
+    try:
+        with ExitStack() as stack:
+            with file_errors("start the storage process"):
+                server = Server(Options.model_validate_json(sys.argv[1]), stack)
+            # The handler runs in the main thread, which may hold the lock of the event that `stop` sets.
+            signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=server.stop).start())
+            _report({"result": None})
+            server.run()
+        status = 0
+    except AenvError as error:
+        _report(protocol.failure(error))
+    except Exception:
+        log.exception("the storage process failed")
+    # Threads may be waiting for a store, and an orderly exit would wait for them.
+    os._exit(status)
