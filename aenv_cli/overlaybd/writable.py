@@ -4,7 +4,7 @@ import ctypes
 import io
 import os
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Self
 
@@ -190,12 +190,9 @@ class WritableLayer:
 
     def close(self) -> None:
         """Let go of the files, and leave them for `recover`."""
-        with self._lock, self._file:
-            try:
-                if not self._file.closed:
-                    self.flush()
-            finally:
-                self._journal.close()
+        with self._lock, closing(self._file), closing(self._journal):
+            if not self._file.closed:
+                self.flush()
 
     def discard(self) -> None:
         """Delete the layer, unless it was sealed or closed."""

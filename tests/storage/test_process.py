@@ -183,7 +183,7 @@ def test_disks_are_recovered_after_the_process_ended(host, end):
     write(disk, 8192, C, sync=True)
     assert recover_disks(host.store.root) == {}
     getattr(host, end)()
-    assert not psutil.pid_exists(host.pid)
+    assert not host.alive and not psutil.pid_exists(host.pid)
     with pytest.raises(AenvError, match="is gone"):
         host.seal("written")
     host.start()
@@ -238,7 +238,8 @@ def test_descriptors_stay_bounded_and_deleted_layers_are_let_go(host):
         host.detach("d")
         host.detach("m")
     assert process.num_fds() <= before + MAX_KEPT_CHAINS + 2
-    host.store.remove(host.store.ids(), is_needed=lambda _: False)
+    for layer in host.store.ids():
+        host.store.path(layer).unlink()
     eventually(lambda: process.num_fds() <= before + 1)
     write(kept, 0, b"x")
     host.seal("kept")

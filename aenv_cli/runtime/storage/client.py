@@ -95,6 +95,11 @@ class Storage:
         asyncio.get_running_loop().add_reader(storage._pidfd, storage._on_death)
         return storage
 
+    @property
+    def alive(self) -> bool:
+        """False once the process has died or the connection was closed."""
+        return not (self._died.is_set() or self._receiver.done())
+
     async def wait_closed(self) -> None:
         """Return when the process has died, and `recover_disks` may take its layers."""
         await self._died.wait()
