@@ -6,7 +6,7 @@ A layer is known here if it has a local file, `ID.lsmt`, or a record of a remote
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -71,13 +71,23 @@ class LayerStore:
                 self._held -= Counter(lease.held)
             self.on_release(lease.held)
 
-    def remove(self, layers: Iterable[str], *, is_needed: Callable[[str], bool]) -> None:
-        """Delete those of `layers` that no lease holds and that `is_needed` does not claim."""
+    def trash(self, layers: Iterable[str], is_needed: Callable[[str], bool]) -> list[Path]:
+        """Forget those of `layers` that no lease holds and that `is_needed` does not claim.
+
+        This only renames, which is quick. Pass the result to `empty_trash`, which may not be.
+        """
+        trashed = []
         for layer in layers:
             with self._lock:
                 if not self._held[layer] and not is_needed(layer):
                     for path in (self.path(layer), self._origin_path(layer)):
-                        path.unlink(missing_ok=True)
+                        with suppress(FileNotFoundError):
+                            trashed.append(path.rename(path.with_name(f"{path.name}.trash")))
+        return trashed
+
+    def empty_trash(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            path.unlink(missing_ok=True)
 
     def _origin_path(self, layer: str) -> Path:
         return self.root / f"{layer}.origin"
@@ -90,8 +100,11 @@ class Lease:
 
     def hold(self, layer: str) -> bool:
         """Protect a layer, which may be yet to be written, and tell whether it is known already."""
-        with self.layers._lock:
-            if layer not in self.held:
-                self.held.add(layer)
-                self.layers._held[layer] += 1
+        self.hold_all([layer])
         return self.layers.has(layer)
+
+    def hold_all(self, layers: Iterable[str]) -> None:
+        with self.layers._lock:
+            new = set(layers) - self.held
+            self.held |= new
+            self.layers._held.update(new)

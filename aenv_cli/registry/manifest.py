@@ -66,6 +66,8 @@ class Frozen(Record):
     platform: Platform
     memory: Volume
     device_state: bytes
+    # What the guest's DNS caches may hold, so that egress rules by domain let those addresses through.
+    learnt_addresses: dict[str, tuple[str, ...]] = {}
 
 
 class Manifest(Record):

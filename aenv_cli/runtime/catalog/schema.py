@@ -1,0 +1,59 @@
+"""The catalog's tables. Each entry takes the format one version further; add entries, never edit them."""
+
+MIGRATIONS = [
+    """
+    CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
+
+    CREATE TABLE snapshots (
+        id TEXT PRIMARY KEY,
+        kind TEXT NOT NULL,
+        created REAL NOT NULL,
+        sandbox_id TEXT NOT NULL,
+        source TEXT NOT NULL,
+        durable INTEGER NOT NULL,
+        size INTEGER NOT NULL,
+        -- What a power cut would take its sandboxes back to, until it is durable.
+        predecessor TEXT REFERENCES snapshots,
+        -- A cached snapshot is found by its key, and goes when its owner does.
+        cache_key TEXT UNIQUE,
+        owner TEXT,
+        manifest TEXT NOT NULL
+    );
+    CREATE INDEX snapshots_by_kind ON snapshots (kind, created);
+    CREATE INDEX snapshots_by_source ON snapshots (source) WHERE source != '';
+    CREATE INDEX snapshots_by_predecessor ON snapshots (predecessor) WHERE predecessor IS NOT NULL;
+    CREATE INDEX snapshots_by_owner ON snapshots (owner) WHERE owner IS NOT NULL;
+    CREATE INDEX snapshots_unsynced ON snapshots (created) WHERE NOT durable;
+
+    CREATE TABLE snapshot_layers (
+        snapshot TEXT NOT NULL REFERENCES snapshots ON DELETE CASCADE,
+        layer TEXT NOT NULL,
+        PRIMARY KEY (snapshot, layer)
+    ) WITHOUT ROWID;
+    CREATE INDEX snapshots_by_layer ON snapshot_layers (layer);
+
+    CREATE TABLE names (name TEXT PRIMARY KEY, snapshot TEXT NOT NULL REFERENCES snapshots ON DELETE CASCADE);
+    CREATE INDEX names_by_snapshot ON names (snapshot);
+
+    CREATE TABLE sandboxes (
+        id TEXT PRIMARY KEY,
+        name TEXT UNIQUE,
+        state TEXT NOT NULL,
+        started REAL NOT NULL,
+        snapshot TEXT NOT NULL REFERENCES snapshots,
+        salvage TEXT REFERENCES snapshots,
+        record TEXT NOT NULL
+    );
+    CREATE INDEX sandboxes_by_start ON sandboxes (started, id);
+    CREATE INDEX sandboxes_by_state ON sandboxes (state, started, id);
+    CREATE INDEX sandboxes_by_snapshot ON sandboxes (snapshot);
+    CREATE INDEX sandboxes_by_salvage ON sandboxes (salvage) WHERE salvage IS NOT NULL;
+
+    CREATE TABLE events (
+        sandbox TEXT NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
+        time REAL NOT NULL,
+        message TEXT NOT NULL
+    );
+    CREATE INDEX events_by_sandbox ON events (sandbox);
+    """,
+]

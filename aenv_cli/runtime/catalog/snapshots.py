@@ -1,0 +1,168 @@
+"""The catalog's snapshots, their names and the layers that they need."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+
+from aenv_cli.registry.manifest import Manifest
+from aenv_cli.runtime.catalog.lookup import id_with_prefix
+from aenv_cli.runtime.records import Snapshot, SnapshotKind
+
+_VISIBLE = "kind IN ('template', 'snapshot')"
+_UNUSED = """kind = 'internal'
+    AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE snapshot = snapshots.id)
+    AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE salvage = snapshots.id)
+    AND NOT EXISTS (SELECT 1 FROM snapshots AS later WHERE later.predecessor = snapshots.id)"""
+_PAGE = 100
+
+
+class SnapshotTable:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def add(
+        self,
+        snapshot: Snapshot,
+        *,
+        predecessor: str | None = None,
+        cache_key: str | None = None,
+        owner: str | None = None,
+    ) -> None:
+        manifest = snapshot.manifest
+        columns = (
+            manifest.id,
+            snapshot.kind,
+            manifest.created.timestamp(),
+            snapshot.sandbox_id,
+            snapshot.source,
+        )
+        self._db.execute(
+            "INSERT INTO snapshots VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (
+                *columns,
+                snapshot.durable,
+                snapshot.size,
+                predecessor,
+                cache_key,
+                owner,
+                manifest.model_dump_json(),
+            ),
+        )
+        self._add_layers(manifest)
+
+    def rewrite(self, manifest: Manifest) -> None:
+        """Replace a manifest by one that describes the same state, as after a merge of its layers."""
+        self._db.execute(
+            "UPDATE snapshots SET manifest = ? WHERE id = ?", (manifest.model_dump_json(), manifest.id)
+        )
+        self._db.execute("DELETE FROM snapshot_layers WHERE snapshot = ?", (manifest.id,))
+        self._add_layers(manifest)
+
+    def _add_layers(self, manifest: Manifest) -> None:
+        rows = [(manifest.id, layer) for layer in manifest.layers]
+        self._db.executemany("INSERT INTO snapshot_layers VALUES (?, ?)", rows)
+
+    def _select(self, clause: str, *values: object) -> list[Snapshot]:
+        query = f"SELECT id, manifest, kind, sandbox_id, source, durable, size FROM snapshots WHERE {clause}"
+        return [
+            Snapshot(
+                manifest=Manifest.model_validate_json(manifest),
+                kind=kind,
+                names=tuple(self._column("SELECT name FROM names WHERE snapshot = ? ORDER BY rowid", id_)),
+                sandbox_id=sandbox_id,
+                source=source,
+                durable=durable,
+                size=size,
+            )
+            for id_, manifest, kind, sandbox_id, source, durable, size in self._db.execute(
+                query, values
+            ).fetchall()
+        ]
+
+    def _first(self, clause: str, *values: object) -> Snapshot | None:
+        return next(iter(self._select(f"{clause} LIMIT 1", *values)), None)
+
+    def _column(self, query: str, *values: object) -> list[str]:
+        return [row[0] for row in self._db.execute(query, values)]
+
+    def get(self, snapshot_id: str) -> Snapshot | None:
+        return self._first("id = ?", snapshot_id)
+
+    def named(self, name: str) -> Snapshot | None:
+        return self._first("id = (SELECT snapshot FROM names WHERE name = ?)", name)
+
+    def find(self, reference: str) -> Snapshot | None:
+        """Find a template or a snapshot by its name, its ID or a unique prefix of the ID."""
+        if named := self.named(reference):
+            return named
+        found = id_with_prefix(
+            self._db, f"(SELECT id FROM snapshots WHERE +{_VISIBLE})", reference, "snapshot"
+        )
+        return self.get(found) if found else None
+
+    def cached(self, key: str) -> Snapshot | None:
+        return self._first("cache_key = ?", key)
+
+    def pulled_from(self, source: str) -> Snapshot | None:
+        return self._first(f"source = ? AND source != '' AND +{_VISIBLE} ORDER BY created DESC", source)
+
+    def all_names(self) -> list[str]:
+        return self._column("SELECT name FROM names ORDER BY name")
+
+    def newest_first(
+        self, kinds: Iterable[SnapshotKind], *, before: tuple[datetime, str] | None = None
+    ) -> Iterator[Snapshot]:
+        """Read a page at a time, so that a caller who stops early pays only for what it took."""
+        kinds = list(kinds)
+        clause = f"kind IN ({', '.join('?' * len(kinds))}) AND (created, id) < (?, ?) ORDER BY created DESC, id DESC"
+        cursor = (before[0].timestamp(), before[1]) if before else (float("inf"), "")
+        while page := self._select(f"{clause} LIMIT {_PAGE}", *kinds, *cursor):
+            yield from page
+            cursor = (page[-1].manifest.created.timestamp(), page[-1].id)
+
+    def set_name(self, name: str, snapshot_id: str) -> None:
+        self._db.execute("REPLACE INTO names VALUES (?, ?)", (name, snapshot_id))
+
+    def remove_name(self, name: str) -> None:
+        self._db.execute("DELETE FROM names WHERE name = ?", (name,))
+
+    def reveal(self, snapshot_id: str, kind: SnapshotKind, source: str) -> None:
+        self._db.execute(
+            "UPDATE snapshots SET kind = ?, source = ? WHERE id = ?", (kind, source, snapshot_id)
+        )
+
+    def hide(self, snapshot_id: str) -> list[str]:
+        """Make a snapshot, and those cached for it, internal. Return their IDs."""
+        self._db.execute("DELETE FROM names WHERE snapshot = ?", (snapshot_id,))
+        change = "UPDATE snapshots SET kind = 'internal', cache_key = NULL, owner = NULL"
+        return self._column(f"{change} WHERE id = ?1 OR owner = ?1 RETURNING id", snapshot_id)
+
+    def unsynced(self) -> list[Snapshot]:
+        return self._select("NOT durable ORDER BY created")
+
+    def predecessor(self, snapshot_id: str) -> str | None:
+        query = "SELECT predecessor FROM snapshots WHERE id = ? AND predecessor IS NOT NULL"
+        return next(iter(self._column(query, snapshot_id)), None)
+
+    def mark_durable(self, snapshot_id: str) -> str | None:
+        """Return the predecessor, which this snapshot no longer needs."""
+        predecessor = self.predecessor(snapshot_id)
+        self._db.execute("UPDATE snapshots SET durable = 1, predecessor = NULL WHERE id = ?", (snapshot_id,))
+        return predecessor
+
+    def unused(self) -> list[str]:
+        return self._column(f"SELECT id FROM snapshots WHERE {_UNUSED}")
+
+    def delete_if_unused(self, snapshot_id: str) -> list[str]:
+        """Delete an internal snapshot that nothing needs. Return the layers that it had."""
+        layers = self._column("SELECT layer FROM snapshot_layers WHERE snapshot = ?", snapshot_id)
+        deleted = self._db.execute(
+            f"DELETE FROM snapshots WHERE id = ? AND {_UNUSED}", (snapshot_id,)
+        ).rowcount
+        return layers if deleted else []
+
+    def using_layer(self, layer: str) -> list[str]:
+        return self._column("SELECT snapshot FROM snapshot_layers WHERE layer = ?", layer)
+
+    def needs_layer(self, layer: str) -> bool:
+        return bool(self._column("SELECT snapshot FROM snapshot_layers WHERE layer = ? LIMIT 1", layer))

@@ -1,0 +1,233 @@
+"""The machines that run on this node, each tied to its sandbox's record, and what happens when one dies."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from weakref import WeakValueDictionary
+
+from aenv_cli.config import Home, Settings
+from aenv_cli.errors import AenvError, Busy, NotFound
+from aenv_cli.registry.layers import LayerStore
+from aenv_cli.registry.manifest import Volume
+from aenv_cli.runtime import leftovers
+from aenv_cli.runtime.catalog import Catalog
+from aenv_cli.runtime.host import Host, machines_folder, start_storage
+from aenv_cli.runtime.instance import Instance, disk_names, with_disks
+from aenv_cli.runtime.janitor import Janitor
+from aenv_cli.runtime.records import Sandbox, Snapshot, now
+from aenv_cli.runtime.snapshots import Snapshots
+from aenv_cli.runtime.storage import recover_disks
+from aenv_cli.runtime.tasks import in_background, step, uninterruptible
+from aenv_cli.runtime.vmm import VmProcess
+from aenv_cli.runtime.vmm.console import last_words
+
+log = logging.getLogger(__name__)
+
+# Told of each change once it is committed: the sandbox's ID, and its record or None if it is gone.
+Listener = Callable[[str, Sandbox | None], None]
+
+
+def hostname_of(sandbox_id: str) -> str:
+    return sandbox_id[:12]
+
+
+class Fleet:
+    def __init__(
+        self, home: Home, settings: Settings, catalog: Catalog, layers: LayerStore, janitor: Janitor
+    ) -> None:
+        self._home = home
+        self._settings = settings
+        self._catalog = catalog
+        self._layers = layers
+        self._janitor = janitor
+        self._snapshots = Snapshots(catalog, janitor)
+        self.instances: dict[str, Instance] = {}
+        self.listeners: list[Listener] = []
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._host: Host | None = None
+        self._host_lock = asyncio.Lock()
+        self._storage_watch: asyncio.Task[object] | None = None
+        # The disks that a dead storage process left, until their sandboxes' crashes are recorded.
+        self._orphaned: dict[str, Volume] = {}
+        self._stopped = False
+
+    def find(self, reference: str) -> Sandbox:
+        if sandbox := self._catalog.sandboxes.find(reference):
+            return sandbox
+        raise NotFound(f"no sandbox {reference!r}", hint="`aenv ls` lists the sandboxes")
+
+    def _lock(self, sandbox_id: str) -> asyncio.Lock:
+        return self._locks.setdefault(sandbox_id, asyncio.Lock())
+
+    @asynccontextmanager
+    async def locked(self, reference: str) -> AsyncIterator[Sandbox]:
+        """Yield a sandbox's record while nothing else changes its state."""
+        sandbox = self.find(reference)
+        if sandbox.state == "running" and sandbox.id not in self.instances:
+            await self.host()
+        async with self._lock(sandbox.id):
+            instance = self.instances.get(sandbox.id)
+            if instance and not instance.machine.process.running:
+                await self._bury(sandbox.id, instance)
+            yield self.find(sandbox.id)
+
+    def commit(self, sandbox: Sandbox, event: str = "", adding: Snapshot | None = None) -> Sandbox:
+        """Store a sandbox's record, together with the snapshot that it has just made."""
+        table = self._catalog.sandboxes
+        with self._catalog.transaction():
+            before = table.get(sandbox.id)
+            if adding:
+                self._snapshots.add(adding, predecessor=before.snapshot_id if before else None)
+            table.put(sandbox)
+            if event:
+                table.add_event(sandbox.id, event)
+        if before:
+            self._janitor.consider(before.snapshot_id, before.salvage_id)
+        self._announce(sandbox.id, sandbox)
+        return sandbox
+
+    def forget(self, sandbox: Sandbox) -> None:
+        with self._catalog.transaction():
+            self._catalog.sandboxes.delete(sandbox.id)
+        self._janitor.consider(sandbox.snapshot_id, sandbox.salvage_id)
+        self._announce(sandbox.id, None)
+
+    def _announce(self, sandbox_id: str, sandbox: Sandbox | None) -> None:
+        for listener in self.listeners:
+            try:
+                listener(sandbox_id, sandbox)
+            except Exception:  # The change is committed, and its caller must not think otherwise.
+                log.exception("a listener failed on sandbox %s", sandbox_id)
+
+    def enlist(self, sandbox_id: str, instance: Instance) -> None:
+        self.instances[sandbox_id] = instance
+        in_background(self._watch(sandbox_id, instance), f"record the crash of sandbox {sandbox_id}")
+
+    async def retire(self, sandbox_id: str) -> None:
+        if instance := self.instances.pop(sandbox_id, None):
+            await instance.destroy()
+
+    async def _watch(self, sandbox_id: str, instance: Instance) -> None:
+        await instance.machine.process.wait()
+        async with self._lock(sandbox_id):
+            if self.instances.get(sandbox_id) is instance:
+                await self._bury(sandbox_id, instance)
+
+    async def _bury(self, sandbox_id: str, instance: Instance) -> None:
+        await instance.machine.kill()
+        sandbox = self.find(sandbox_id)
+        reason = f"its VMM exited: {last_words(instance.folder)}"
+        try:
+            disks = await instance.seal_disks()
+        except AenvError as error:
+            if instance.storage.alive:
+                log.warning("cannot keep the disk of crashed sandbox %s: %s", sandbox_id, error)
+            else:
+                reason = "the storage process died"
+                await self.host()
+            disks = self._take_disks(sandbox, self._orphaned)
+        self._record_crash(sandbox, reason, disks)
+        await self.retire(sandbox_id)
+
+    def _record_crash(self, sandbox: Sandbox, reason: str, disks: list[Volume]) -> None:
+        log.warning("sandbox %s crashed: %s", sandbox.id, reason)
+        crashed = sandbox.but(state="crashed", machine=None, crash_reason=reason, end_at=now())
+        salvage = None
+        if disks:
+            base = self._snapshots.get(sandbox.snapshot_id).manifest
+            salvage = Snapshot(manifest=with_disks(base, disks, disk_synced=False), kind="internal")
+            crashed = crashed.but(salvage_id=salvage.id)
+        self.commit(crashed, f"crashed: {reason}", salvage)
+
+    def _take_disks(self, sandbox: Sandbox, volumes: dict[str, Volume]) -> list[Volume]:
+        """Take a sandbox's disks from `volumes`. One that is absent there has not changed since its snapshot."""
+        base = self._snapshots.get(sandbox.snapshot_id).manifest
+        names = disk_names(sandbox.machine.name if sandbox.machine else "", base)
+        if not any(name in volumes for name in names):
+            return []
+        return [volumes.pop(name, saved) for name, saved in zip(names, base.volumes, strict=False)]
+
+    @property
+    def was_in_use(self) -> bool:
+        """Whether an earlier node ended without stopping the host's services."""
+        return machines_folder(self._home).exists() or bool(self._catalog.sandboxes.count("running"))
+
+    async def host(self) -> Host:
+        """Return the host's services. They start at the first need, so that a listing needs no hypervisor."""
+        if self._host and self._host.storage.alive:
+            return self._host
+        return await self._start_host()
+
+    @uninterruptible
+    async def _start_host(self) -> Host:
+        async with self._host_lock:
+            if self._stopped:
+                raise Busy("the node is stopping", hint="try again in a moment")
+            if self._host is None:
+                running = list(self._catalog.sandboxes.by_start(["running"]))
+                machines = [sandbox.machine.name for sandbox in running if sandbox.machine]
+                with step("start the storage process and the network"):
+                    await leftovers.end_machines(machines_folder(self._home), but=machines)
+                    host = await Host.start(self._home, self._settings, self._layers, machines)
+                    await self._recover(host, running)
+                self._host = host
+                self._storage_watch = in_background(self._watch_storage(), "restart the storage process")
+            elif not self._host.storage.alive:
+                await self._replace_storage(self._host)
+            return self._host
+
+    async def _recover(self, host: Host, running: list[Sandbox]) -> None:
+        """Adopt what the last node left running, record what died, and clear away the rest."""
+        attached = await host.storage.attachments()
+        orphaned = await asyncio.to_thread(recover_disks, self._home.layers)
+        for sandbox in running:
+            assert sandbox.machine
+            record, base = sandbox.machine, self._snapshots.get(sandbox.snapshot_id).manifest
+            names = [name for name in disk_names(record.name, base) if name in attached]
+            process = VmProcess.find(record.pid, record.started)
+            if process and names and record.platform.vmm == host.vmm.platform.vmm:
+                instance = await Instance.adopt(host, base, record, process, hostname=hostname_of(sandbox.id))
+                self.enlist(sandbox.id, instance)
+                self._announce(sandbox.id, sandbox)
+                continue
+            if not names:
+                reason = "the storage process died, or the host restarted"
+            elif process:
+                reason = f"it ran under {record.platform.vmm}, and the node came back with another VMM"
+            else:
+                reason = f"its VMM exited: {last_words(machines_folder(self._home) / record.name)}"
+            if process:
+                await process.kill()
+            sealed = {name: await host.storage.seal(name) for name in names}
+            self._record_crash(sandbox, reason, self._take_disks(sandbox, sealed | orphaned))
+            await host.network.detach(record.name)
+        alive = {instance.name for instance in self.instances.values()}
+        for name in attached:
+            if name.partition("-")[0] not in alive:
+                await host.storage.detach(name)
+        await leftovers.end_machines(machines_folder(self._home), but=alive)
+        self._janitor.consider(layers=self._layers.ids())
+
+    async def _watch_storage(self) -> None:
+        while True:
+            await (await self.host()).storage.wait_closed()
+
+    async def _replace_storage(self, host: Host) -> None:
+        """Every machine has lost its disk and memory. Each one's watch then records the crash."""
+        log.error("the storage process died")
+        for instance in list(self.instances.values()):
+            await instance.machine.kill()
+        with step("restart the storage process"):
+            self._orphaned |= await asyncio.to_thread(recover_disks, self._home.layers)
+            await host.storage.close()
+            host.storage = await start_storage(self._home, self._settings)
+
+    async def stop(self) -> None:
+        """End the host's services, unless a sandbox still runs on them: the next node adopts it."""
+        async with self._host_lock:
+            self._stopped = True
+            if self._storage_watch:
+                self._storage_watch.cancel()
+            if self._host and not self.instances:
+                await self._host.stop()

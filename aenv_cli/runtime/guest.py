@@ -1,0 +1,45 @@
+"""A running guest as commands meet it: the agent, with the image's and the sandbox's defaults."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from aenv_cli.registry.manifest import ImageConfig
+from aenv_cli.runtime.agent import Agent, Command
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+@dataclass(frozen=True)
+class Guest:
+    agent: Agent
+    config: ImageConfig
+    sandbox_env: Mapping[str, str]
+    sandbox_id: str
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {"PATH": DEFAULT_PATH, **self.config.env, **self.sandbox_env}
+
+    def command(
+        self,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str = "",
+        user: str = "",
+        stdin: bool = False,
+        pty: tuple[int, int] | None = None,
+        tag: str = "",
+    ) -> Command:
+        return Command(
+            argv=tuple(argv),
+            env={**self.env, **(env or {})},
+            cwd=cwd or self.config.workdir or "/",
+            user=user or self.config.user,
+            stdin=stdin,
+            pty=pty,
+            tag=tag,
+        )
+
+    def shell(self, script: str) -> list[str]:
+        return [*(self.config.shell or ("/bin/sh", "-c")), script]

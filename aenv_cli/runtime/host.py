@@ -1,0 +1,83 @@
+"""The services that machines run on: a hypervisor, the storage process and the network."""
+
+import asyncio
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from aenv_cli.config import Home, Settings
+from aenv_cli.registry.layers import LayerStore
+from aenv_cli.runtime.boot import BootImage, find_kernel, prepare_boot_image
+from aenv_cli.runtime.leftovers import end_machines
+from aenv_cli.runtime.network import Network
+from aenv_cli.runtime.storage import Storage
+from aenv_cli.runtime.vmm import Vmm, choose_vmm
+
+log = logging.getLogger(__name__)
+
+
+def machines_folder(home: Home) -> Path:
+    return home.run / "machines"
+
+
+async def start_storage(home: Home, settings: Settings) -> Storage:
+    return await Storage.start(
+        run_dir=home.run,
+        layers_dir=home.layers,
+        cache_dir=home.cache,
+        remotes_dir=home.remotes,
+        cache_bytes=settings.cache_mb << 20,
+        log_path=home.logs / "storage.log",
+    )
+
+
+@dataclass
+class Host:
+    home: Home
+    settings: Settings
+    layers: LayerStore
+    vmm: Vmm
+    storage: Storage
+    network: Network
+
+    @classmethod
+    async def start(
+        cls, home: Home, settings: Settings, layers: LayerStore, machines: Collection[str]
+    ) -> "Host":
+        """`machines` names those that an earlier node left running."""
+        choice = await choose_vmm(settings)
+        log.info("%s", choice.reason)
+        machines_folder(home).mkdir(mode=0o700, exist_ok=True)
+        storage = await start_storage(home, settings)
+        try:
+            network = await Network.start(
+                mode=settings.network,
+                run_dir=home.run,
+                open_to_guests=settings.open_to_guests,
+                subnet=settings.subnet,
+                pool_size=4,
+                user_mode_available=not choice.vmm.needs_tap,
+                keep=machines,
+            )
+        except BaseException:
+            await (storage.close() if machines else storage.stop())
+            raise
+        return cls(home, settings, layers, choice.vmm, storage, network)
+
+    @property
+    def default_cpus(self) -> int:
+        return self.settings.cpus or (1 if self.vmm.platform.accelerator == "emulation" else 2)
+
+    async def boot_image(self) -> BootImage:
+        return await asyncio.to_thread(
+            lambda: prepare_boot_image(find_kernel(self.settings.kernel), self.vmm.transport)
+        )
+
+    async def stop(self) -> None:
+        try:
+            await self.network.stop()
+        finally:
+            await self.storage.stop()
+        await end_machines(machines_folder(self.home), but=())
+        machines_folder(self.home).rmdir()

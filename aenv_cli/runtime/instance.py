@@ -1,0 +1,257 @@
+"""One run of a guest, from its boot or restore to its end: the one restore path and the one capture path."""
+
+import asyncio
+import contextlib
+import logging
+import shutil
+import uuid
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from string import ascii_lowercase
+
+from aenv_cli.errors import AenvError, GuestUnresponsive
+from aenv_cli.overlaybd import LayerWriter
+from aenv_cli.registry.manifest import Frozen, Manifest, Volume
+from aenv_cli.runtime.agent import Agent, GuestNetwork, Identity, Mount
+from aenv_cli.runtime.host import Host, machines_folder
+from aenv_cli.runtime.network import GATEWAY, GUEST_ADDRESS, GUEST_PREFIX, NAMESERVER, EgressRules
+from aenv_cli.runtime.records import MachineRecord, new_id, now
+from aenv_cli.runtime.tasks import in_background
+from aenv_cli.runtime.vmm import Disk, Machine, MachineSpec, VmProcess, check_restorable
+from aenv_cli.runtime.vmm.console import last_words
+
+log = logging.getLogger(__name__)
+
+# A first answer can wait on a lazy layer whose store is away, which the storage process bounds.
+ANSWER_TIMEOUT = 150
+SYNC_TIMEOUT = 120
+
+
+@dataclass(frozen=True)
+class Capture:
+    manifest: Manifest
+    # What to remember of the machine once the manifest is committed.
+    machine: MachineRecord
+    size: int
+
+
+def disk_names(machine: str, manifest: Manifest) -> list[str]:
+    """Name a machine's disks as the storage process knows them, the root disk first."""
+    return [f"{machine}-disk{index}" for index in range(1 + len(manifest.drives))]
+
+
+def with_disks(manifest: Manifest, disks: list[Volume], **changes: object) -> Manifest:
+    """Derive a new snapshot's manifest. It has no memory unless `changes` brings one."""
+    drives = tuple(
+        drive.model_copy(update={"volume": disk})
+        for drive, disk in zip(manifest.drives, disks[1:], strict=True)
+    )
+    fresh = {"id": new_id(), "created": now(), "disk": disks[0], "drives": drives, "frozen": None}
+    return manifest.model_copy(update=fresh | changes)
+
+
+class Instance:
+    machine: Machine
+    record: MachineRecord
+
+    def __init__(self, host: Host, manifest: Manifest, name: str, hostname: str) -> None:
+        self._host = host
+        self.storage = host.storage
+        # The last state that was restored or committed.
+        self.manifest = manifest
+        self.name = name
+        self.folder = machines_folder(host.home) / name
+        self._identity = Identity(hostname)
+        self._agent: Agent | None = None
+        self._connecting = asyncio.Lock()
+        self._resources = AsyncExitStack()
+        # Merging and gc may drop layers from the catalog that this machine's next snapshot still lists.
+        self._lease = self._resources.enter_context(host.layers.lease())
+        self._hold(*manifest.volumes)
+        self._resources.callback(shutil.rmtree, self.folder, ignore_errors=True)
+        self._resources.push_async_callback(host.network.detach, name)
+        self._resources.push_async_callback(self._detach_volumes)
+
+    @classmethod
+    async def launch(
+        cls, host: Host, manifest: Manifest, *, hostname: str, egress: EgressRules, label: str = ""
+    ) -> "Instance":
+        """Restore a snapshot, or boot it if it has no memory. Return once a command can run."""
+        if manifest.frozen:
+            check_restorable(label or manifest.id, manifest.frozen.platform, host.vmm.platform)
+        instance = cls(host, manifest, new_id(), hostname)
+        try:
+            await instance._launch(egress)
+        except BaseException:
+            await instance.destroy()
+            raise
+        return instance
+
+    @classmethod
+    async def adopt(
+        cls, host: Host, manifest: Manifest, record: MachineRecord, process: VmProcess, *, hostname: str
+    ) -> "Instance":
+        instance = cls(host, manifest, record.name, hostname)
+        instance.record = record
+        attached = await host.storage.attachments()
+        instance._hold(record.memory, *(attached[name] for name in disk_names(record.name, manifest)))
+        instance._own(await host.vmm.adopt(instance.folder, process))
+        # The last node may have died in the middle of a snapshot.
+        in_background(instance.machine.thaw(), f"wake machine {record.name}")
+        return instance
+
+    async def _launch(self, egress: EgressRules) -> None:
+        host, manifest = self._host, self.manifest
+        self.folder.mkdir(mode=0o700)
+        learnt = manifest.frozen.learnt_addresses if manifest.frozen else None
+        link = await host.network.attach(self.name, egress, learnt=learnt, needs_tap=host.vmm.needs_tap)
+        volumes = [(manifest.disk, False), *((drive.volume, drive.read_only) for drive in manifest.drives)]
+        limit = host.settings.disk_write_limit_mb << 20 or None
+        disks = [
+            Disk(
+                await self.storage.attach_disk(name, volume, max_bytes=limit, read_only=read_only), read_only
+            )
+            for name, (volume, read_only) in zip(disk_names(self.name, manifest), volumes, strict=True)
+        ]
+        spec = MachineSpec(self.folder, manifest.cpus, manifest.memory_mb, disks, link)
+        if frozen := manifest.frozen:
+            memory = await self.storage.attach_memory(f"{self.name}-memory", frozen.memory)
+            self._own(await host.vmm.restore(spec, memory, frozen.device_state))
+        else:
+            self._own(await host.vmm.boot(spec, await host.boot_image()))
+        self.record = MachineRecord(
+            name=self.name,
+            pid=self.machine.process.pid,
+            started=self.machine.process.started,
+            platform=host.vmm.platform,
+            memory=frozen.memory if frozen else Volume(size=manifest.memory_mb << 20),
+        )
+        try:
+            await (self.agent() if frozen else self._set_up())
+        except GuestUnresponsive as error:
+            raise GuestUnresponsive(f"{error}: {last_words(self.folder)}", hint=error.hint) from None
+
+    async def _set_up(self) -> None:
+        self._agent = await Agent.connect(self.machine.dial, timeout=ANSWER_TIMEOUT)
+        mounts = [
+            Mount(f"/dev/vd{letter}", drive.mount_path, drive.read_only, drive.sub_path)
+            for letter, drive in zip(ascii_lowercase[1:], self.manifest.drives, strict=False)
+        ]
+        network = GuestNetwork(GUEST_ADDRESS, GUEST_PREFIX, GATEWAY, NAMESERVER)
+        await self._agent.refresh(self._identity)
+        await self._agent.setup(drives=mounts, network=network, init=self.manifest.init)
+
+    def _own(self, machine: Machine) -> None:
+        self.machine = machine
+        self._resources.push_async_callback(machine.kill)
+
+    def _hold(self, *volumes: Volume) -> None:
+        for volume in volumes:
+            self._lease.hold_all(volume.layers)
+
+    async def agent(self) -> Agent:
+        """Return the link to the guest, made anew after an adoption or after the last one failed."""
+        async with self._connecting:
+            if self._agent is None or self._agent.closed:
+                self._agent = await Agent.connect(
+                    self.machine.dial, timeout=ANSWER_TIMEOUT, identity=self._identity
+                )
+            return self._agent
+
+    async def capture(
+        self, commit: Callable[[Capture], None], *, sync: bool, memory: bool = True, go_on: bool = True
+    ) -> Manifest:
+        """Take a snapshot and pass it to `commit`. If either fails, the guest goes on as it was.
+
+        Without `go_on` a success leaves the guest frozen, for `destroy`.
+        """
+        if sync:
+            await self._sync_guest()
+        try:
+            await self.machine.freeze()
+            capture = await self._save(sync=sync, memory=memory)
+            commit(capture)
+        except BaseException:
+            with contextlib.suppress(AenvError):
+                await self._go_on()
+            raise
+        if memory:
+            self.machine.commit()
+            self.manifest, self.record = capture.manifest, capture.machine
+        if go_on:
+            await self._go_on()
+        return capture.manifest
+
+    async def _sync_guest(self) -> None:
+        try:
+            async with asyncio.timeout(SYNC_TIMEOUT):
+                await (await self.agent()).sync()
+        except TimeoutError:
+            raise GuestUnresponsive(
+                f"the guest did not flush its disk in {SYNC_TIMEOUT} s", hint="`aenv pause` needs no flush"
+            ) from None
+
+    async def _save(self, *, sync: bool, memory: bool) -> Capture:
+        sealing = asyncio.ensure_future(self.seal_disks())
+        try:
+            frozen = await self._save_memory() if memory else None
+        finally:
+            disks = await sealing
+        manifest = with_disks(self.manifest, disks, frozen=frozen, disk_synced=sync)
+        record = self.record
+        if frozen:
+            record = record.model_copy(
+                update={"memory": frozen.memory, "saved_layers": record.saved_layers + 1}
+            )
+        added = set(manifest.layers) - set(self.manifest.layers)
+        return Capture(manifest, record, sum(self._host.layers.path(layer).stat().st_size for layer in added))
+
+    async def seal_disks(self) -> list[Volume]:
+        disks = []
+        for name in disk_names(self.name, self.manifest):
+            disks.append(await self.storage.seal(name))
+            self._hold(disks[-1])
+        return disks
+
+    async def _save_memory(self) -> Frozen:
+        below, layer, path = self.record.memory, str(uuid.uuid4()), self._host.layers.path
+        earlier = below.layers[len(below.layers) - self.record.saved_layers :]
+        self._lease.hold(layer)
+        parent = below.layers[-1] if below.layers else ""
+        with LayerWriter(path(layer), uuid=layer, parent_uuid=parent, size=below.size) as writer:
+            state = await self.machine.save(writer, [path(one) for one in earlier])
+            writer.finish()
+        memory = Volume(size=below.size, layers=(*below.layers, layer))
+        return Frozen(
+            platform=self.record.platform,
+            memory=memory,
+            device_state=state,
+            learnt_addresses=self._host.network.learnt(self.name),
+        )
+
+    async def _go_on(self) -> None:
+        await self.machine.thaw()
+        if self._agent and not self._agent.closed:
+            in_background(self._catch_up(self._agent), f"set the clock of machine {self.name}")
+
+    async def _catch_up(self, agent: Agent) -> None:
+        with contextlib.suppress(GuestUnresponsive):
+            if self._host.vmm.transport == "vsock":
+                await agent.reconnect()  # A snapshot resets every vsock connection.
+            await agent.refresh(self._identity)  # The guest's clock stood still meanwhile.
+
+    async def _detach_volumes(self) -> None:
+        for name in (*disk_names(self.name, self.manifest), f"{self.name}-memory"):
+            try:
+                await self.storage.detach(name)
+            except AenvError as error:  # A dead storage process holds nothing.
+                log.warning("cannot detach %s: %s", name, error)
+
+    def hang_up(self) -> None:
+        if self._agent:
+            self._agent.close()
+
+    async def destroy(self) -> None:
+        self.hang_up()
+        await self._resources.aclose()

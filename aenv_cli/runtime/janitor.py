@@ -1,0 +1,117 @@
+"""The slow half of every commit, in the background: making snapshots durable, and freeing what is unused.
+
+The order keeps a power cut harmless. Layers are flushed before their snapshot is marked durable, the mark
+frees its predecessor, and the catalog is flushed before any file goes.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from aenv_cli.files import sync_path
+from aenv_cli.registry.layers import LayerStore
+from aenv_cli.runtime.catalog import Catalog
+from aenv_cli.runtime.tasks import in_background, step, uninterruptible
+
+log = logging.getLogger(__name__)
+
+# Long enough to stay out of the way of a resume that follows a pause.
+_DELAY = 0.5
+_RETRY_DELAY = 5.0
+
+
+class Janitor:
+    def __init__(self, catalog: Catalog, layers: LayerStore) -> None:
+        self._catalog = catalog
+        self._layers = layers
+        self._loop = asyncio.get_running_loop()
+        self._lock = asyncio.Lock()
+        self._timer: asyncio.TimerHandle | None = None
+        self._closed = False
+        # What may have lost its last user. Looking only at these keeps a round's cost apart from the catalog's size.
+        self._suspect_snapshots: set[str] = set()
+        self._suspect_layers: set[str] = set()
+        self._pinned: Counter[str] = Counter()
+        layers.on_release = self._layers_released
+
+    def _layers_released(self, layers: set[str]) -> None:
+        if not self._closed:
+            self._loop.call_soon_threadsafe(lambda: self.consider(layers=layers))
+
+    def consider(self, *snapshots: str | None, layers: Iterable[str] = ()) -> None:
+        """Plan a round, in which these are deleted if nothing needs them."""
+        self._suspect_snapshots.update(filter(None, snapshots))
+        self._suspect_layers.update(layers)
+        self._plan(_DELAY)
+
+    @contextlib.contextmanager
+    def pinning(self, snapshot_id: str) -> Iterator[None]:
+        """Keep a snapshot in the catalog while something that will refer to it is being made."""
+        self._pinned[snapshot_id] += 1
+        try:
+            yield
+        finally:
+            self._pinned -= Counter([snapshot_id])
+            self.consider(snapshot_id)
+
+    def _plan(self, delay: float) -> None:
+        if self._timer is None and not self._closed:
+            self._timer = self._loop.call_later(
+                delay, lambda: in_background(self._planned(), "tidy the home")
+            )
+
+    async def _planned(self) -> None:
+        self._timer = None
+        try:
+            await self.flush()
+        except Exception:
+            self._plan(_RETRY_DELAY)
+            raise
+
+    @uninterruptible
+    async def flush(self) -> None:
+        """Return once all that was committed before the call is durable, and its garbage is gone."""
+        async with self._lock:
+            if not self._closed:
+                with step("flush snapshots to the disk"):
+                    await self._round()
+
+    async def _round(self) -> None:
+        snapshots = self._catalog.snapshots
+        unsynced = snapshots.unsynced()
+        if unsynced:
+            await asyncio.to_thread(
+                self.sync_layers, {layer for one in unsynced for layer in one.manifest.layers}
+            )
+        with self._catalog.transaction():
+            for snapshot in unsynced:
+                self._suspect_snapshots.update(filter(None, [snapshots.mark_durable(snapshot.id)]))
+            for snapshot_id in self._suspect_snapshots - self._pinned.keys():
+                predecessor = snapshots.predecessor(snapshot_id)
+                self._suspect_layers.update(snapshots.delete_if_unused(snapshot_id))
+                if predecessor:
+                    self._loop.call_soon(self.consider, predecessor)
+        self._suspect_snapshots.clear()
+        unneeded = [layer for layer in self._suspect_layers if not snapshots.needs_layer(layer)]
+        self._suspect_layers.clear()
+        await asyncio.to_thread(self._catalog.sync)
+        # One that was needed again meanwhile, and let go again, waits for that commit's flush.
+        doomed = [layer for layer in unneeded if layer not in self._suspect_layers]
+        await asyncio.to_thread(self._layers.empty_trash, self._layers.trash(doomed, snapshots.needs_layer))
+
+    def sync_layers(self, layers: Iterable[str]) -> None:
+        for layer in layers:
+            with contextlib.suppress(FileNotFoundError):  # It has a remote copy only.
+                sync_path(self._layers.path(layer))
+        sync_path(self._layers.root)
+
+    async def close(self) -> None:
+        await asyncio.sleep(0)  # Lets the leases that have just ended report.
+        try:
+            await self.flush()
+        finally:
+            self._closed = True
+            if self._timer:
+                self._timer.cancel()

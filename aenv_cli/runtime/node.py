@@ -1,0 +1,89 @@
+"""Everything that one home's node consists of, and how it starts and stops."""
+
+import fcntl
+import logging
+import os
+import resource
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+
+from aenv_cli.config import Home, Settings
+from aenv_cli.errors import AenvError, Conflict
+from aenv_cli.registry.layers import LayerStore
+from aenv_cli.runtime import leftovers
+from aenv_cli.runtime.catalog import Catalog
+from aenv_cli.runtime.fleet import Fleet
+from aenv_cli.runtime.janitor import Janitor
+from aenv_cli.runtime.sandboxes import Sandboxes
+from aenv_cli.runtime.snapshots import Snapshots
+from aenv_cli.runtime.tasks import step
+from aenv_cli.runtime.templates import Templates
+from aenv_cli.runtime.transfers import Transfers
+
+log = logging.getLogger(__name__)
+
+
+class NodeRunning(Conflict):
+    """Another process is this home's node."""
+
+
+class Node:
+    def __init__(self, home: Home, settings: Settings, catalog: Catalog) -> None:
+        self.home = home
+        self.settings = settings
+        self.catalog = catalog
+        self.layers = LayerStore(home.layers)
+        self.janitor = Janitor(catalog, self.layers)
+        self.snapshots = Snapshots(catalog, self.janitor)
+        self.fleet = Fleet(home, settings, catalog, self.layers, self.janitor)
+        self.sandboxes = Sandboxes(catalog, self.janitor, self.snapshots, self.fleet)
+        self.transfers = Transfers(home, catalog, self.layers, self.janitor, self.snapshots, self.fleet)
+        self.templates = Templates(catalog, self.janitor, self.snapshots, self.fleet, self.transfers)
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, home: Home, settings: Settings) -> AsyncIterator["Node"]:
+        """Become the home's node. On leaving, what runs is paused, and no process or mount stays."""
+        async with AsyncExitStack() as stack:
+            with step(f"open {home.root}"):
+                home.create()
+                stack.enter_context(_only_node(home))
+                catalog = Catalog(home.catalog)
+            stack.callback(catalog.close)
+            _raise_descriptor_limit()
+            leftovers.drop_unsynced_after_reboot(catalog)
+            leftovers.remove_partial_files(home.layers)
+            node = cls(home, settings, catalog)
+            stack.push_async_callback(node.janitor.close)
+            stack.push_async_callback(node._stop)
+            node.janitor.consider(*catalog.snapshots.unused())
+            if node.fleet.was_in_use:
+                try:
+                    await node.fleet.host()
+                except AenvError as error:  # Listings still work, and the next need tries again.
+                    log.error("cannot take over from the last node: %s", error)
+            yield node
+
+    async def _stop(self) -> None:
+        for error in await self.sandboxes.pause_all():
+            log.error("left a sandbox running, for the next node to adopt: %s", error)
+        await self.fleet.stop()
+
+
+@contextmanager
+def _only_node(home: Home) -> Iterator[None]:
+    with open(home.run / "node.lock", "a+") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise NodeRunning(
+                f"a node already runs on {home.root}", hint="`aenv daemon stop` stops it"
+            ) from None
+        lock.truncate(0)
+        print(os.getpid(), file=lock, flush=True)
+        yield
+
+
+def _raise_descriptor_limit() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,0 +1,125 @@
+"""What the catalog remembers of snapshots and sandboxes."""
+
+import re
+import secrets
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import JsonValue
+
+from aenv_cli.errors import InvalidInput
+from aenv_cli.registry.manifest import Manifest, Platform, Record, Volume
+from aenv_cli.runtime.network import EgressRules
+
+NAME_LIMIT = 255
+
+# Users see the first two. A cached one can be made again; an internal one lives while something needs it.
+SnapshotKind = Literal["template", "snapshot", "cached", "internal"]
+SandboxState = Literal["running", "paused", "crashed"]
+
+
+def new_id() -> str:
+    return secrets.token_hex(10)
+
+
+def now() -> datetime:
+    """The time to the millisecond, which is what the API reports and what its filters get back."""
+    moment = datetime.now(UTC)
+    return moment.replace(microsecond=moment.microsecond // 1000 * 1000)
+
+
+def check_name(name: str) -> None:
+    if len(name) > NAME_LIMIT or not re.fullmatch(r"\w[\w.:/@+-]*", name):
+        raise InvalidInput(
+            f"{name!r} cannot be a name",
+            hint=f"use up to {NAME_LIMIT} letters, digits and _ . : / @ + -, beginning with a letter or digit",
+        )
+
+
+class Snapshot(Record):
+    manifest: Manifest
+    kind: SnapshotKind
+    names: tuple[str, ...] = ()
+    # The sandbox that it was taken of, or the source that it was pulled from.
+    sandbox_id: str = ""
+    source: str = ""
+    # Whether it would survive a power cut.
+    durable: bool = False
+    # The bytes of the layers that it added to its parent's.
+    size: int = 0
+
+    @property
+    def id(self) -> str:
+        return self.manifest.id
+
+    @property
+    def label(self) -> str:
+        return self.names[0] if self.names else self.id
+
+
+class SandboxOptions(Record):
+    """What a caller chooses about a sandbox. Its forks inherit all but the name."""
+
+    name: str = ""
+    # Seconds; 0 is never.
+    timeout: int = 300
+    on_timeout: Literal["pause", "pause-disk", "kill"] = "pause"
+    auto_resume: bool = False
+    metadata: dict[str, str] = {}
+    env: dict[str, str] = {}
+    egress: EgressRules = EgressRules()
+    # Whether envd, and the other ports, demand a token.
+    secure: bool = False
+    private_ports: bool = False
+    # Settings that only the API's own layer acts on.
+    extra: dict[str, JsonValue] = {}
+
+    def for_fork(self, timeout: int | None) -> "SandboxOptions":
+        return self.model_copy(update={"name": "", "timeout": self.timeout if timeout is None else timeout})
+
+
+class MachineRecord(Record):
+    """Enough for a later node to adopt a running VMM."""
+
+    name: str
+    pid: int
+    started: int
+    platform: Platform
+    # The memory as of the last commit, and how many of its top layers this very machine saved.
+    memory: Volume
+    saved_layers: int = 0
+
+
+class Sandbox(Record):
+    id: str
+    options: SandboxOptions
+    state: SandboxState
+    template_id: str
+    template_name: str = ""
+    # What a resume restores.
+    snapshot_id: str
+    # The nearest ancestor that users see, and the sandbox that this one is a fork of.
+    parent_id: str | None = None
+    forked_from: str = ""
+    cpus: int
+    memory_mb: int
+    disk_mb: int
+    created_at: datetime
+    started_at: datetime
+    # When it times out, or when it stopped running. None is never.
+    end_at: datetime | None = None
+    access_token: str = ""
+    traffic_token: str = ""
+    machine: MachineRecord | None = None
+    crash_reason: str = ""
+    # The disks as the last crash left them. They are newer than the memory, so they serve a cold start only.
+    salvage_id: str | None = None
+    warnings: tuple[str, ...] = ()
+
+    def but(self, **changes: object) -> "Sandbox":
+        return self.model_copy(update=changes)
+
+
+class Event(Record):
+    time: datetime
+    message: str

@@ -1,0 +1,116 @@
+"""Small tools for work that must not be dropped halfway or done twice."""
+
+import asyncio
+import errno
+import functools
+import logging
+import threading
+from collections.abc import Callable, Coroutine, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from aenv_cli.errors import AenvError, Busy, NoSpace
+from aenv_cli.registry.progress import Progress, Step, no_progress
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+# The event loop holds its tasks only weakly.
+_running: set["asyncio.Task[Any]"] = set()
+_transfers = ThreadPoolExecutor(64, "transfer")
+
+
+def _keep(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    task = asyncio.create_task(work)
+    _running.add(task)
+    task.add_done_callback(_running.discard)
+    return task
+
+
+def in_background(work: Coroutine[Any, Any, object], what: str) -> "asyncio.Task[object]":
+    """Run `work` with nobody waiting for it, and log its failure."""
+
+    def report(task: "asyncio.Task[object]") -> None:
+        if not task.cancelled() and (error := task.exception()):
+            log.error("cannot %s: %s", what, error, exc_info=None if isinstance(error, AenvError) else error)
+
+    task = _keep(work)
+    task.add_done_callback(report)
+    return task
+
+
+def uninterruptible(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Let the work finish even if its caller hangs up."""
+
+    @functools.wraps(function)
+    async def shielded(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.shield(_keep(function(*args, **kwargs)))
+
+    return shielded
+
+
+class SharedWork(Generic[T]):
+    """Callers who ask for the same thing at once wait for one piece of work. It ends if they all leave."""
+
+    def __init__(self) -> None:
+        self._work: dict[Hashable, tuple[asyncio.Task[T], list[Progress]]] = {}
+
+    async def run(
+        self,
+        key: Hashable,
+        start: Callable[[Progress], Coroutine[Any, Any, T]],
+        progress: Progress = no_progress,
+    ) -> T:
+        if key not in self._work:
+            audience: list[Progress] = []
+
+            def tell_all(step: Step) -> None:
+                for tell in list(audience):
+                    tell(step)
+
+            self._work[key] = (_keep(start(tell_all)), audience)
+        task, waiting = self._work[key]
+        waiting.append(progress)
+        try:
+            return await asyncio.shield(task)
+        finally:
+            waiting.remove(progress)
+            if not waiting:
+                del self._work[key]
+                task.cancel()
+
+
+async def in_thread(work: Callable[[Progress], T], progress: Progress = no_progress) -> T:
+    """Run a blocking transfer. Cancelling stops it at its next step, and waits for it to clean up."""
+    cancelled = threading.Event()
+
+    def report(step: Step) -> None:
+        if cancelled.is_set():
+            raise AenvError("cancelled")
+        progress(step)
+
+    # A pool of their own, so that slow transfers never keep a pause waiting for a thread.
+    future = asyncio.get_running_loop().run_in_executor(_transfers, work, report)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        cancelled.set()
+        with suppress(Exception):
+            await future
+        raise
+
+
+@contextmanager
+def step(what: str) -> Iterator[None]:
+    """Turn the host's own failures into errors that name the step, such as "pause sandbox 1f3a"."""
+    try:
+        yield
+    except OSError as error:
+        message = f"cannot {what}: {error.strerror or error}"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise NoSpace(message, hint="free some disk space, then try again") from error
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN):
+            raise Busy(message, hint="pause or remove some sandboxes, then try again") from error
+        raise AenvError(message, hint="run `aenv doctor`") from error

@@ -1,0 +1,294 @@
+"""From what a user names (an image, a template, a snapshot) to a snapshot that can be started."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from aenv_cli.errors import Incompatible, InvalidInput, LimitExceeded, NotFound
+from aenv_cli.registry.access import Access
+from aenv_cli.registry.convert import convert_layer, empty_disk, find_converted, grow_disk
+from aenv_cli.registry.images import Image, pull_image
+from aenv_cli.registry.layers import Lease
+from aenv_cli.registry.manifest import Drive, Manifest, Volume
+from aenv_cli.registry.progress import Progress, Step, no_progress
+from aenv_cli.registry.reference import is_snapshot_url
+from aenv_cli.runtime.catalog import Catalog
+from aenv_cli.runtime.fleet import Fleet
+from aenv_cli.runtime.host import Host
+from aenv_cli.runtime.instance import Capture
+from aenv_cli.runtime.janitor import Janitor
+from aenv_cli.runtime.records import Snapshot, SnapshotKind, check_name, new_id, now
+from aenv_cli.runtime.snapshots import Snapshots, derive
+from aenv_cli.runtime.tasks import SharedWork, in_thread, step
+from aenv_cli.runtime.templates.baking import Readiness, bake
+from aenv_cli.runtime.templates.builtin import BUILTINS, Builtin
+from aenv_cli.runtime.transfers import Transfers
+from aenv_cli.runtime.vmm import check_restorable
+
+CPU_RANGE = (1, 32)
+MEMORY_MB_RANGE = (128, 1 << 20)
+DISK_MB_RANGE = (256, 4 << 20)
+DRIVE_LIMIT = 8
+_LAST_PULLED = "last_pulled"
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A machine's size. What is left at zero or empty stays as the snapshot or the settings have it."""
+
+    cpus: int = 0
+    memory_mb: int = 0
+    disk_mb: int = 0
+    init: str = ""
+
+    def __post_init__(self) -> None:
+        for what, value, (least, most) in (
+            ("vCPUs", self.cpus, CPU_RANGE),
+            ("MiB of memory", self.memory_mb, MEMORY_MB_RANGE),
+            ("MiB of disk", self.disk_mb, DISK_MB_RANGE),
+        ):
+            if value and not least <= value <= most:
+                raise InvalidInput(f"a sandbox cannot have {value} {what}", hint=f"give {least} to {most}")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    source: str
+    shape: Shape = field(default_factory=Shape)
+    start_cmd: str = ""
+    ready_cmd: str = ""
+    readiness: Readiness = field(default_factory=Readiness)
+    eager: bool = False
+
+
+@dataclass(frozen=True)
+class DriveRequest:
+    name: str
+    source: str
+    mount_path: str
+    read_only: bool = True
+    sub_path: str = ""
+    disk_mb: int = 0
+
+
+class Templates:
+    def __init__(
+        self, catalog: Catalog, janitor: Janitor, snapshots: Snapshots, fleet: Fleet, transfers: Transfers
+    ) -> None:
+        self._catalog = catalog
+        self._janitor = janitor
+        self._snapshots = snapshots
+        self._fleet = fleet
+        self._transfers = transfers
+        self._work: SharedWork[Snapshot] = SharedWork()
+
+    async def pull(
+        self, recipe: Recipe, name: str, access: Access, progress: Progress = no_progress
+    ) -> Snapshot:
+        """Make a template of an image, or fetch a pushed snapshot. The name exists only once it is ready."""
+        if name:
+            check_name(name)
+        if is_snapshot_url(recipe.source) and (
+            recipe.shape != Shape() or recipe.start_cmd or recipe.ready_cmd
+        ):
+            raise InvalidInput(
+                f"{recipe.source} is a snapshot, whose size and processes are fixed",
+                hint="pull it as it is; `aenv start --cold` can boot its disk with another size",
+            )
+        snapshot = await self._obtain(recipe, access, progress)
+        with self._catalog.transaction():
+            if name:
+                self._snapshots.name(snapshot.id, name)
+            self._catalog.set_meta(_LAST_PULLED, snapshot.id)
+        return self._snapshots.get(snapshot.id)
+
+    async def _obtain(self, recipe: Recipe, access: Access, progress: Progress) -> Snapshot:
+        if is_snapshot_url(recipe.source):
+            return await self._transfers.pull(recipe.source, access, eager=recipe.eager, progress=progress)
+        # Callers with other credentials must each prove that they may read the image.
+        key = (recipe, access.mirror, access.local_paths, repr(access.logins))
+        return await self._work.run(key, partial(self._make, recipe, access), progress)
+
+    async def resolve(
+        self, target: str, access: Access, progress: Progress = no_progress, *, pull: bool
+    ) -> Snapshot:
+        """Find a template or a snapshot. One that is absent is made if it is built in, or with `pull`."""
+        table = self._catalog.snapshots
+        if not target:
+            last = table.find(self._catalog.get_meta(_LAST_PULLED) or "")
+            return last or await self.resolve("tiny", access, progress, pull=pull)
+        if found := table.find(target) or table.pulled_from(target):
+            return found
+        if target not in BUILTINS and not pull:
+            return self._snapshots.find(target)
+        try:
+            snapshot = await self._obtain(Recipe(target), access, progress)
+        except NotFound as error:
+            raise NotFound(f"no template or snapshot {target!r}, and {error}", hint=error.hint) from None
+        if target in BUILTINS:
+            self._snapshots.name(snapshot.id, target)
+        return self._snapshots.get(snapshot.id)
+
+    async def _make(self, recipe: Recipe, access: Access, progress: Progress) -> Snapshot:
+        host = await self._fleet.host()
+        with host.layers.lease() as lease, step(f"pull {recipe.source}"):
+            manifest = await self._cold_manifest(host, recipe, lease, access, progress)
+            progress(Step(recipe.source, "Booting"))
+            snapshot = await self.baked(manifest, "template", recipe.readiness, source=recipe.source)
+        await self._janitor.flush()
+        progress(Step(recipe.source, "Ready", 1, 1))
+        return snapshot
+
+    async def _cold_manifest(
+        self, host: Host, recipe: Recipe, lease: Lease, access: Access, progress: Progress
+    ) -> Manifest:
+        shape, start_cmd, ready_cmd = recipe.shape, recipe.start_cmd, recipe.ready_cmd
+        disk_size = (shape.disk_mb or host.settings.disk_mb) << 20
+        if recipe.source in BUILTINS:
+            progress(Step(recipe.source, "Building"))
+            builtin = await in_thread(lambda _: BUILTINS[recipe.source]())
+            disk = await in_thread(lambda _: _convert_builtin(builtin, lease, disk_size))
+            image = Image(reference=recipe.source, digest="", config=builtin.config, disk=disk)
+            start_cmd, ready_cmd = start_cmd or builtin.start_cmd, ready_cmd or builtin.ready_cmd
+        else:
+            image = await self._image(host, recipe.source, lease, access, disk_size, recipe.eager, progress)
+        return Manifest(
+            id=new_id(),
+            created=now(),
+            image=image.reference,
+            image_digest=image.digest,
+            config=image.config,
+            cpus=shape.cpus or host.default_cpus,
+            memory_mb=shape.memory_mb or host.settings.memory_mb,
+            init=shape.init,
+            start_cmd=start_cmd,
+            ready_cmd=ready_cmd,
+            disk=image.disk,
+        )
+
+    async def _image(
+        self,
+        host: Host,
+        source: str,
+        lease: Lease,
+        access: Access,
+        size: int,
+        eager: bool,
+        progress: Progress,
+    ) -> Image:
+        pull = partial(pull_image, source, lease, access, disk_size=size, remotes=self._transfers.remotes)
+        return await in_thread(
+            lambda report: pull(eager=eager, store=host.settings.store, progress=report), progress
+        )
+
+    async def baked(
+        self,
+        manifest: Manifest,
+        kind: SnapshotKind,
+        readiness: Readiness,
+        *,
+        source: str = "",
+        owner: str | None = None,
+    ) -> Snapshot:
+        """Boot a manifest that has no memory and save it, or find the snapshot that doing so gave before."""
+        host = await self._fleet.host()
+        described = manifest.model_dump_json(exclude={"id", "created"})
+        key = hashlib.sha256(
+            f"{kind} {source} {owner} {host.vmm.platform!r} {described}".encode()
+        ).hexdigest()
+
+        def commit(capture: Capture) -> None:
+            snapshot = Snapshot(manifest=capture.manifest, kind=kind, source=source, size=capture.size)
+            self._snapshots.add(snapshot, cache_key=key, owner=owner)
+
+        async def make(_: Progress) -> Snapshot:
+            with step(f"boot {manifest.image or 'a template'}"):
+                return self._snapshots.get((await bake(host, manifest, readiness, commit)).id)
+
+        return self._catalog.snapshots.cached(key) or await self._work.run(key, make)
+
+    async def warm(self, snapshot: Snapshot, shape: Shape) -> Snapshot:
+        """Return `snapshot` if it can be restored in that shape, else a form of it that booted so, once."""
+        host = await self._fleet.host()
+        manifest = snapshot.manifest
+        with self._janitor.pinning(snapshot.id), host.layers.lease() as lease:
+            changes = await self._changes(manifest, shape, lease)
+            if snapshot.kind != "template":
+                if changes and manifest.frozen:
+                    raise InvalidInput(
+                        f"snapshot {snapshot.label} holds running processes, so its size cannot change",
+                        hint="--cold boots its disk with another size",
+                    )
+                return self._snapshots.add_cold(snapshot, **changes) if changes else snapshot
+            if not changes and _can_restore(manifest, host):
+                return snapshot
+            cold = derive(manifest, frozen=None, parent=snapshot.id, **changes)
+            return await self.baked(cold, "cached", Readiness(), owner=snapshot.id)
+
+    async def cold(
+        self,
+        target: str | Snapshot,
+        shape: Shape,
+        access: Access,
+        progress: Progress = no_progress,
+        drives: Sequence[DriveRequest] = (),
+    ) -> Snapshot:
+        """Return a snapshot that boots from the disk of `target`, which may be an image that was never booted."""
+        if len(drives) > DRIVE_LIMIT:
+            raise LimitExceeded(f"a sandbox has at most {DRIVE_LIMIT} extra drives")
+        host = await self._fleet.host()
+        if isinstance(target, str) and (
+            not target or is_snapshot_url(target) or self._catalog.snapshots.find(target)
+        ):
+            target = await self.resolve(target, access, progress, pull=True)
+        with host.layers.lease() as lease, step("prepare a disk"):
+            if isinstance(target, str):
+                manifest = await self._cold_manifest(host, Recipe(target, shape), lease, access, progress)
+                changes = {}
+            else:
+                manifest = target.manifest
+                changes = await self._changes(manifest, shape, lease)
+                changes["parent"] = manifest.parent if target.kind == "internal" else target.id
+            added = []
+            for drive in drives:
+                size = (drive.disk_mb or host.settings.disk_mb) << 20
+                image = await self._image(host, drive.source, lease, access, size, False, progress)
+                mount = {
+                    "mount_path": drive.mount_path,
+                    "read_only": drive.read_only,
+                    "sub_path": drive.sub_path,
+                }
+                added.append(Drive.model_validate({"name": drive.name, "volume": image.disk, **mount}))
+            manifest = derive(manifest, frozen=None, drives=(*manifest.drives, *added), **changes)
+            return self._snapshots.add(Snapshot(manifest=manifest, kind="internal"))
+
+    async def _changes(self, manifest: Manifest, shape: Shape, lease: Lease) -> dict[str, object]:
+        lease.hold_all(manifest.layers)
+        wanted = {"cpus": shape.cpus, "memory_mb": shape.memory_mb, "init": shape.init}
+        changes = {key: value for key, value in wanted.items() if value and value != getattr(manifest, key)}
+        if shape.disk_mb and shape.disk_mb << 20 != manifest.disk.size:
+            await self._transfers.download(manifest.disk.layers, lease)
+            changes["disk"] = await in_thread(lambda _: grow_disk(lease, manifest.disk, shape.disk_mb << 20))
+        return changes
+
+
+def _can_restore(manifest: Manifest, host: Host) -> bool:
+    if not manifest.frozen:
+        return False
+    try:
+        check_restorable(manifest.id, manifest.frozen.platform, host.vmm.platform)
+    except Incompatible:
+        return False
+    return True
+
+
+def _convert_builtin(builtin: Builtin, lease: Lease, size: int) -> Volume:
+    disk = empty_disk(lease, size)
+    for path in builtin.layers:
+        with open(path, "rb") as tar:
+            diff_id = f"sha256:{hashlib.file_digest(tar, 'sha256').hexdigest()}"
+        disk = find_converted(lease, disk, diff_id) or convert_layer(
+            lease, disk, diff_id, path, lambda _: None
+        )
+    return disk
