@@ -1,6 +1,7 @@
 """A node's network inside a closed host, and stand-in guests that speak through its TAP devices."""
 
 import asyncio
+import json
 import os
 import select
 import socket
@@ -39,6 +40,17 @@ def eventually(condition, seconds=20):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.05)
+
+
+def in_slot(link, *argv):
+    with kernel.inside(link.namespace):
+        return kernel.run_tool(*argv)
+
+
+def slot_address(link):
+    return json.loads(in_slot(link, "ip", "-j", "-4", "address", "show", "uplink"))[0]["addr_info"][0][
+        "local"
+    ]
 
 
 class Guest:

@@ -1,6 +1,5 @@
 """What a guest reaches, shown with real packets to hosts of the test's own."""
 
-import json
 import socket
 
 import pytest
@@ -17,7 +16,9 @@ from tests.network.harness import (
     SUBNET,
     WEB,
     eventually,
+    in_slot,
     only,
+    slot_address,
     talk,
 )
 from tests.support.netns import needs_namespaces
@@ -25,17 +26,6 @@ from tests.support.netns import needs_namespaces
 pytestmark = needs_namespaces
 
 HOST_END = "10.212.0.1"
-
-
-def in_slot(guest, *argv):
-    with kernel.inside(guest.link.namespace):
-        return kernel.run_tool(*argv)
-
-
-def slot_address(guest):
-    return json.loads(in_slot(guest, "ip", "-j", "-4", "address", "show", "uplink"))[0]["addr_info"][0][
-        "local"
-    ]
 
 
 def test_by_default_only_public_addresses_are_reached(world, host, node):
@@ -49,7 +39,7 @@ def test_by_default_only_public_addresses_are_reached(world, host, node):
 
 def test_both_tables_close_link_local_and_loopback(host, node):
     guest = node.guest()
-    for ruleset in (in_slot(guest, "nft", "list", "ruleset"), host.run("nft", "list", "ruleset").stdout):
+    for ruleset in (in_slot(guest.link, "nft", "list", "ruleset"), host.run("nft", "list", "ruleset").stdout):
         closed = ruleset.partition("set closed")[2].partition("}")[0]
         assert all(item in closed for item in ("169.254.0.0/16", "127.0.0.0/8", "168.63.129.16"))
         assert "ip daddr @closed goto refuse" in ruleset
@@ -59,9 +49,9 @@ def test_nothing_reaches_a_sandbox_even_when_its_range_is_open(world, host, star
     node = start_node(open_to_guests=["10.0.0.0/8"])
     first, second = node.guest("a", only(SUBNET)), node.guest("b")
     world.serve_name(second.namespace, 80, "sibling")
-    assert first.fetch(slot_address(second)) is None
+    assert first.fetch(slot_address(second.link)) is None
     with host.socket() as connection, pytest.raises(ConnectionRefusedError):
-        connection.connect((slot_address(second), 80))
+        connection.connect((slot_address(second.link), 80))
 
 
 def test_a_foreign_source_address_does_not_get_out(world, node):
@@ -76,7 +66,7 @@ def test_a_foreign_source_address_does_not_get_out(world, node):
 
 def test_no_link_has_ipv6(host, node):
     guest = node.guest()
-    assert in_slot(guest, "ip", "-6", "address") == ""
+    assert in_slot(guest.link, "ip", "-6", "address") == ""
     assert host.run("ip", "-6", "address", "show", guest.link.namespace.name).stdout == ""
 
 

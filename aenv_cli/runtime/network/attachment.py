@@ -2,8 +2,8 @@
 
 import asyncio
 import hashlib
-import logging
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from ipaddress import IPv4Address
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
@@ -13,14 +13,12 @@ from pydantic import BaseModel, ValidationError
 from aenv_cli.errors import AenvError, Incompatible
 from aenv_cli.registry.manifest import Record
 from aenv_cli.runtime.network import rulesets
-from aenv_cli.runtime.network.kernel import in_thread
+from aenv_cli.runtime.network.kernel import off_loop
 from aenv_cli.runtime.network.rules import AllowedNames, EgressRules
 
 if TYPE_CHECKING:
     from aenv_cli.runtime.network.resolver import Listener
     from aenv_cli.runtime.network.slot import Slot
-
-log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MAX_LEARNT = 2048
@@ -107,7 +105,7 @@ class Attachment:
         """Load the rules into the slot, unless it has them already."""
         if self.slot and self.slot.address and (self.rules.deny or self.slot.has_rules):
             script = rulesets.slot_sets(self.rules, _opened(self._answers, self._names))
-            await in_thread(self.slot.change_sets, script)
+            await off_loop(self.slot.change_sets, script)
 
     async def change(self, rules: EgressRules) -> None:
         """Replace the rules in the record and in the kernel, or in neither."""
@@ -131,26 +129,25 @@ class Attachment:
     async def learn(self, name: str, addresses: Sequence[IPv4Address]) -> None:
         """Open the addresses of an allowed name. The guest gets its answer only after this."""
         async with self.lock:
-            fresh = dict.fromkeys((name, address) for address in addresses)
-            older = [answer for answer in self._answers if answer not in fresh]
-            answers = dict.fromkeys([*older, *fresh][-MAX_LEARNT:])
-            if (
-                self._closed
-                or not self.slot
-                or not self._only_allowed
-                or answers.keys() == self._answers.keys()
-            ):
-                self._answers = answers
+            fresh = dict.fromkeys((name, address) for address in addresses[: MAX_LEARNT // 2])
+            if self._closed or self.slot is None:
                 return
-            was, now = _opened(self._answers, self._names), _opened(answers, self._names)
-            try:
-                if was != now:
-                    await in_thread(self.slot.change_sets, rulesets.learnt_changes(now - was, was - now))
-                self._answers = answers
-                if not self._closed:
+            is_news = not fresh.keys() <= self._answers.keys()
+            answers, script = self._answers, ""
+            if is_news and len(answers) + len(fresh) > MAX_LEARNT:
+                answers = dict.fromkeys([*list(answers)[-MAX_LEARNT // 2 :], *fresh])
+                script = rulesets.slot_sets(self.rules, _opened(answers, self._names))
+            elif is_news and name in self._names:
+                script = rulesets.learnt_additions([address for _, address in fresh])
+            if script:
+                await off_loop(self.slot.change_sets, script)
+            for answer in fresh:
+                answers.pop(answer, None)
+            answers.update(fresh)
+            self._answers = answers
+            if script and not self._closed:
+                with suppress(OSError):  # A full disk costs only the record, which the next answer mends.
                     self.save()
-            except OSError as error:
-                log.warning("cannot record what sandbox %s resolved: %s", self.sandbox_id, error)
 
     def _adopt(self, rules: EgressRules) -> None:
         self.rules = rules

@@ -17,14 +17,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from aenv_cli.errors import AenvError, NoSpace
+from aenv_cli.errors import AenvError
 
 TOOL_TIMEOUT = 30
 
 _CLONE_NEWNET = 0x40000000
 _MS_BIND = 0x1000
 _MNT_DETACH = 2
-_TUNSETIFF, _TUNSETPERSIST = 0x400454CA, 0x400454CB
+_TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x400454CA, 0x400454CB, 0x400454CC
 _IFF_TAP, _IFF_NO_PI, _IFF_VNET_HDR = 0x2, 0x1000, 0x4000
 _OWN_NAMESPACE = "/proc/thread-self/ns/net"
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -32,7 +32,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 T = TypeVar("T")
 
 
-async def in_thread(work: Callable[..., T], *args: object) -> T:
+async def off_loop(work: Callable[..., T], *args: object) -> T:
     """Run `work` to its end even if the caller is cancelled, so that no cleanup overtakes it."""
     future = asyncio.get_running_loop().run_in_executor(None, work, *args)
     try:
@@ -41,17 +41,6 @@ async def in_thread(work: Callable[..., T], *args: object) -> T:
         with suppress(Exception):
             await asyncio.shield(future)
         raise
-
-
-@contextmanager
-def explained(step: str) -> Iterator[None]:
-    """Turn the kernel's refusal into an error that names the step."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise NoSpace(f"cannot {step}: {error.strerror}", hint="`aenv gc` frees disk space") from error
-        raise AenvError(f"cannot {step}: {error}", hint="`aenv doctor` checks the host") from error
 
 
 @contextmanager
@@ -98,9 +87,13 @@ def open_tap(name: str) -> int:
 
 
 def create_tap(name: str) -> None:
-    """Make a TAP device that stays. It has no owner, so any uid in its namespace may attach."""
     with open(open_tap(name), "rb", buffering=0) as tap:
         fcntl.ioctl(tap, _TUNSETPERSIST, 1)
+
+
+def set_tap_owner(name: str, uid: int) -> None:
+    with open(open_tap(name), "rb", buffering=0) as tap:
+        fcntl.ioctl(tap, _TUNSETOWNER, uid)
 
 
 def sysctl(name: str) -> Path:

@@ -3,7 +3,8 @@
 import asyncio
 import os
 import sys
-from collections.abc import Collection, Coroutine, Sequence
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
@@ -12,9 +13,9 @@ from aenv_cli.errors import Conflict, MissingDependency, NotFound, Unsupported
 from aenv_cli.runtime.network import kernel
 from aenv_cli.runtime.network.addresses import TAP_NAME
 from aenv_cli.runtime.network.attachment import Attachment, Kind, Learnt
-from aenv_cli.runtime.network.kernel import explained
 from aenv_cli.runtime.network.policy import Policy
 from aenv_cli.runtime.network.rules import EgressRules
+from aenv_cli.runtime.tasks import in_background, step
 
 if TYPE_CHECKING:
     from aenv_cli.runtime.network.pool import Pool
@@ -30,8 +31,8 @@ _NEEDS_TAP = "run the node as root, with nftables installed and AENV_NETWORK=aut
 class Link:
     """How a VMM connects its guest.
 
-    tap: start it in `namespace`, where it opens TAP_NAME. user: QEMU's `-netdev user`, with
-    `restrict=on` if `restricted`. A restricted TAP device leads nowhere.
+    tap: through `open_tap`, or `grant_tap` and a start in `namespace`. user: QEMU's `-netdev user`,
+    with `restrict=on` if `restricted`. A restricted TAP device leads nowhere.
     """
 
     kind: Kind
@@ -39,11 +40,19 @@ class Link:
     restricted: bool = False
 
     def open_tap(self) -> int:
-        """Return a descriptor of the TAP device, with virtio headers, for a VMM that cannot open it."""
-        if self.namespace is None:
-            raise Unsupported(f"cannot open a TAP device: the sandbox's network is {self.kind!r}")
-        with explained("open a sandbox's TAP device"), kernel.inside(self.namespace):
+        """Return a descriptor of the TAP device, with virtio headers, for a VMM to inherit."""
+        with step("open a sandbox's TAP device"), self._inside():
             return kernel.open_tap(TAP_NAME)
+
+    def grant_tap(self, uid: int) -> None:
+        """Let a VMM that runs as `uid` inside the namespace open the TAP device by its name."""
+        with step("hand over a sandbox's TAP device"), self._inside():
+            kernel.set_tap_owner(TAP_NAME, uid)
+
+    def _inside(self) -> AbstractContextManager[None]:
+        if self.namespace is None:
+            raise Unsupported(f"the sandbox has no TAP device: its network is {self.kind!r}", hint=_NEEDS_TAP)
+        return kernel.inside(self.namespace)
 
 
 def probe(mode: Mode, user_mode_available: bool) -> tuple[Kind, str]:
@@ -75,7 +84,7 @@ class Network:
         self._pool_lock = asyncio.Lock()
         self._resolver: Resolver | None = None
         self._attached: dict[str, Attachment] = {}
-        self._background: set[asyncio.Task[None]] = set()
+        self._releases: set[asyncio.Task[object]] = set()
         self._stopped = False
 
     @classmethod
@@ -93,9 +102,9 @@ class Network:
     ) -> Self:
         """Adopt what the sandboxes in `keep` had from the last node process, and remove all else."""
         policy = Policy.parse(subnet, open_to_guests)
-        kind, reason = await kernel.in_thread(probe, mode, user_mode_available)
+        kind, reason = await kernel.off_loop(probe, mode, user_mode_available)
         network = cls(kind, reason, run_dir.resolve() / "network", policy, pool_size)
-        with explained("start the network"):
+        with step("start the network"):
             await network._recover(keep, resolv_conf)
         return network
 
@@ -120,7 +129,7 @@ class Network:
             self._folder, sandbox_id, kind, rules, learnt or {}
         )
         try:
-            with explained(f"connect sandbox {sandbox_id}"):
+            with step(f"connect sandbox {sandbox_id}"):
                 async with attachment.lock:
                     if pool := self._pool if kind == "tap" else await self._spare_pool(needs_tap):
                         attachment.slot = await pool.take()
@@ -151,7 +160,7 @@ class Network:
                 f"cannot switch egress of sandbox {sandbox_id} while it runs on the user-mode network",
                 hint=f"pause it first, or {_NEEDS_TAP}",
             )
-        with explained(f"change the rules of sandbox {sandbox_id}"):
+        with step(f"change the rules of sandbox {sandbox_id}"):
             await attachment.change(rules)
 
     def learnt(self, sandbox_id: str) -> dict[str, tuple[str, ...]]:
@@ -163,13 +172,15 @@ class Network:
         """Give up a sandbox's link, once its VMM has ended. The cleaning goes on in the background."""
         if attachment := self._attached.pop(sandbox_id, None):
             attachment.close()
-            self._in_background(self._release(attachment))
+            task = in_background(self._release(attachment), f"release the network of sandbox {sandbox_id}")
+            self._releases.add(task)
+            task.add_done_callback(self._releases.discard)
 
     async def stop(self) -> None:
         self._stopped = True
         for sandbox_id in list(self._attached):
             await self.detach(sandbox_id)
-        await asyncio.gather(*self._background)
+        await asyncio.gather(*self._releases)
         if self._pool:
             await self._pool.stop()
 
@@ -214,7 +225,7 @@ class Network:
         if not needs_tap:
             return None
         async with self._pool_lock:
-            if self._pool is None and not await kernel.in_thread(_namespace_obstacle):
+            if self._pool is None and not await kernel.off_loop(_namespace_obstacle):
                 await self._start_pool({}, None)
         return self._pool
 
@@ -229,11 +240,6 @@ class Network:
         async with attachment.lock:
             if attachment.slot and self._pool:
                 self._pool.give_back(attachment.slot)
-
-    def _in_background(self, work: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(work)
-        self._background.add(task)
-        task.add_done_callback(self._background.discard)
 
     def _check(self, kind: Kind, rules: EgressRules) -> None:
         all_or_nothing = not rules.denied_ranges or (rules.denies_everything and not rules.allow)

@@ -11,10 +11,11 @@ from pathlib import Path
 from aenv_cli.errors import AenvError
 from aenv_cli.runtime.network import kernel, rulesets
 from aenv_cli.runtime.network.host import Host
-from aenv_cli.runtime.network.kernel import explained, in_thread
+from aenv_cli.runtime.network.kernel import off_loop
 from aenv_cli.runtime.network.policy import Policy
 from aenv_cli.runtime.network.rules import EgressRules
 from aenv_cli.runtime.network.slot import Slot, destroy
+from aenv_cli.runtime.tasks import step
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +41,8 @@ class Pool:
 
     async def start(self, keep: Mapping[str, str]) -> dict[str, Slot]:
         """Adopt the slots named in `keep`, with the script for each one's sets, and remove all others."""
-        with explained("set up the sandboxes' network"):
-            await in_thread(self._recover, keep)
+        with step("set up the sandboxes' network"):
+            await off_loop(self._recover, keep)
         adopted = dict(self._slots)
         self._tasks.append(asyncio.create_task(self._refill()))
         if self._connected:
@@ -65,10 +66,10 @@ class Pool:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._ready.clear()
         self._used.clear()
-        with explained("remove the sandboxes' network"):
+        with step("remove the sandboxes' network"):
             await self._destroy(list(self._slots.values()))
             if self._connected:
-                await in_thread(self.host.remove)
+                await off_loop(self.host.remove)
 
     def _recover(self, keep: Mapping[str, str]) -> None:
         links = self.host.own_links()
@@ -89,21 +90,28 @@ class Pool:
         self.host.check_subnet()
         self.host.look_up_names()
         self.host.install()
-        for name, slot in self._slots.items():
-            # The operator may have changed the policy or the subnet since the slot was made.
-            if slot.leads_to(self._policy.host_address):
-                slot.load_firewall(self._policy, keep[name])
-                slot.route_host_ports(self._policy)
-            else:
-                slot.disconnect()
-                slot.connect(self._policy, self._addresses(), keep[name])
-            slot.bind_dns()
+        for name, slot in list(self._slots.items()):
+            try:
+                self._adopt(slot, keep[name])
+            except (AenvError, OSError) as error:
+                log.warning("a running sandbox loses its network until it is paused and resumed: %s", error)
+                destroy([self._slots.pop(name)])
+
+    def _adopt(self, slot: Slot, sets: str) -> None:
+        # The operator may have changed the policy or the subnet since the slot was made.
+        if slot.leads_to(self._policy.host_address):
+            slot.load_firewall(self._policy, sets)
+            slot.route_host_ports(self._policy)
+        else:
+            slot.disconnect()
+            slot.connect(self._policy, self._addresses(), sets)
+        slot.bind_dns()
 
     def _addresses(self) -> Iterator[IPv4Address]:
         taken = {slot.address for slot in list(self._slots.values())}
         usable = self._policy.subnet.num_addresses - 3
         first = next(self._offsets)
-        candidates = (self._policy.subnet[2 + (first + step) % usable] for step in range(usable))
+        candidates = (self._policy.subnet[2 + (first + skip) % usable] for skip in range(usable))
         return (address for address in candidates if address not in taken)
 
     def _build(self, slot: Slot) -> None:
@@ -116,9 +124,9 @@ class Pool:
         names = (f"{self.host.name}{number % _SLOT_NUMBERS:04x}" for number in self._numbers)
         slot = Slot(self._folder / next(name for name in names if name not in self._slots))
         self._slots[slot.link_name] = slot
-        with explained("make a sandbox's network"):
+        with step("make a sandbox's network"):
             try:
-                await in_thread(self._build, slot)
+                await off_loop(self._build, slot)
             except BaseException:
                 await self._destroy([slot])
                 raise
@@ -129,7 +137,7 @@ class Pool:
         while self._used:
             slot = self._used.popleft()
             try:
-                await in_thread(slot.reset, _DEFAULT_SETS)
+                await off_loop(slot.reset, _DEFAULT_SETS)
             except (AenvError, OSError) as error:
                 log.info("network slot %s is not used again: %s", slot.link_name, error)
                 await self._destroy([slot])
@@ -141,8 +149,8 @@ class Pool:
         return None
 
     async def _destroy(self, slots: list[Slot]) -> None:
-        with explained("remove a sandbox's network"):
-            await in_thread(destroy, slots)
+        with step("remove a sandbox's network"):
+            await off_loop(destroy, slots)
         for slot in slots:
             del self._slots[slot.link_name]
 
@@ -167,8 +175,8 @@ class Pool:
         while True:
             await asyncio.sleep(UPKEEP_SECONDS)
             try:
-                with explained("keep the sandboxes' firewall in place"):
-                    await in_thread(self.host.look_up_names)
-                    await in_thread(self.host.install)
+                with step("keep the sandboxes' firewall in place"):
+                    await off_loop(self.host.look_up_names)
+                    await off_loop(self.host.install)
             except AenvError as error:
                 log.warning("%s", error)

@@ -17,7 +17,8 @@ from aenv_cli.runtime.network.policy import Policy
 from aenv_cli.runtime.network.rules import EgressRules
 
 MAX_CONNECTIONS = 16384
-DNS_PACKETS_PER_SECOND = 500
+DNS_PACKETS_PER_SECOND = 100
+DNS_PACKET_BURST = 1000
 FORWARDING_TABLE = f"{NAME_PREFIX}_forwarding"
 
 _PORTED = "meta l4proto { tcp, udp }"
@@ -61,7 +62,7 @@ table inet sandbox {{
         goto refuse
     }}
     chain dns {{
-        limit rate {DNS_PACKETS_PER_SECOND}/second burst {DNS_PACKETS_PER_SECOND} packets accept
+        limit rate {DNS_PACKETS_PER_SECOND}/second burst {DNS_PACKET_BURST} packets accept
     }}
     # The VMM lives in this namespace, and gets no network of its own.
     chain output {{
@@ -112,12 +113,12 @@ def slot_sets(rules: EgressRules, learnt: Collection[IPv4Address]) -> str:
     contents: dict[str, Collection[IPv4Address | IPv4Network]]
     contents = {"allowed": rules.allowed_ranges, "denied": rules.denied_ranges, "learnt": learnt}
     return "".join(
-        f"flush set inet sandbox {name}\n" + _change("add", name, items) for name, items in contents.items()
+        f"flush set inet sandbox {name}\n" + _additions(name, items) for name, items in contents.items()
     )
 
 
-def learnt_changes(added: Collection[IPv4Address], removed: Collection[IPv4Address]) -> str:
-    return _change("add", "learnt", added) + _change("delete", "learnt", removed)
+def learnt_additions(addresses: Collection[IPv4Address]) -> str:
+    return _additions("learnt", addresses)
 
 
 def host_table(name: str, policy: Policy, endpoints: Collection[tuple[IPv4Address, int]]) -> str:
@@ -196,5 +197,5 @@ def _endpoint_set(endpoints: Iterable[tuple[IPv4Address, int]]) -> str:
     return _set("endpoints", "ipv4_addr . inet_service", pairs)
 
 
-def _change(verb: str, name: str, items: Collection[IPv4Address | IPv4Network]) -> str:
-    return f"{verb} element inet sandbox {name} {_listed(items)}\n" if items else ""
+def _additions(name: str, items: Collection[IPv4Address | IPv4Network]) -> str:
+    return f"add element inet sandbox {name} {_listed(items)}\n" if items else ""
