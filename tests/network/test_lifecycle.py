@@ -119,7 +119,7 @@ def test_a_used_slot_carries_nothing_over(host, start_node):
         assert f"src={address} " in host.call(flows)
         guest.unplug()
         node.detach("a")
-        eventually(lambda: namespace in [slot.namespace for slot in node.network._pool._ready])
+        eventually(lambda: namespace in [slot.namespace for slot in list(node.network._pool._ready)])
         link = next(link for name in "bc" if (link := node.attach(name)).namespace == namespace)
         with kernel.inside(namespace):
             assert flows() == ""
@@ -129,6 +129,19 @@ def test_a_used_slot_carries_nothing_over(host, start_node):
         with pytest.raises(ConnectionResetError):
             talk(stale)
     assert (guest.resolve("other.test"), guest.fetch(OTHER)) == ([OTHER], "other")
+
+
+def test_the_slots_of_a_burst_serve_the_next_and_go_when_the_node_is_idle(node, monkeypatch, tmp_path):
+    first = {node.attach(name).namespace for name in "abcd"}
+    for name in "abcd":
+        node.detach(name)
+    eventually(lambda: first <= {slot.namespace for slot in list(node.network._pool._ready)})
+    made = set(tmp_path.glob("home/network/aenv*"))
+    assert {node.attach(name).namespace for name in "abcd"} <= made
+    monkeypatch.setattr(pool, "SPARE_SECONDS", 0.1)
+    for name in "abcd":
+        node.detach(name)
+    eventually(lambda: len(list(tmp_path.glob("home/network/aenv*"))) == 1)
 
 
 def test_a_slot_that_a_vmm_still_holds_is_not_used_again(node):

@@ -22,6 +22,11 @@ log = logging.getLogger(__name__)
 UPKEEP_SECONDS = 10.0
 # Making a slot competes for the CPU with the start that took the last one, so it waits for that to end.
 _REFILL_DELAY = 0.1
+# Bursts recur, as when every rollout forks, so their slots are kept until the node has been idle a while.
+_SPARE_FACTOR = 64
+SPARE_SECONDS = 300.0
+# More would not be faster, and would take every thread of the event loop.
+_MAKERS = 3
 _SLOT_NUMBERS = 0x10000
 _DEFAULT_SETS = rulesets.slot_sets(EgressRules(), ())
 
@@ -34,6 +39,7 @@ class Pool:
         self._ready: deque[Slot] = deque()
         self._used: deque[Slot] = deque()
         self._wake = asyncio.Event()
+        self._makers = asyncio.Semaphore(_MAKERS)
         self._tasks: list[asyncio.Task[None]] = []
         self._numbers = itertools.count()
         # Nodes that share a subnet begin at different places in it.
@@ -52,9 +58,11 @@ class Pool:
 
     async def take(self) -> Slot:
         self._wake.set()
-        if self._ready:
-            return self._ready.popleft()
-        return await self._recycled() or await self._make()
+        if not self._ready:
+            async with self._makers:
+                if not self._ready:
+                    return await self._recycled() or await self._make()
+        return self._ready.popleft()
 
     def give_back(self, slot: Slot) -> None:
         self._used.append(slot)
@@ -156,20 +164,29 @@ class Pool:
 
     async def _refill(self) -> None:
         while True:
-            await self._wake.wait()
+            limit = _SPARE_FACTOR * self._size
+            try:
+                async with asyncio.timeout(SPARE_SECONDS if len(self._ready) > self._size else None):
+                    await self._wake.wait()
+            except TimeoutError:
+                limit = self._size
             await asyncio.sleep(_REFILL_DELAY)
             self._wake.clear()
             try:
-                # Room for twice the size lets sandboxes come and go without any slot being made.
-                while len(self._ready) < 2 * self._size and (slot := await self._recycled()):
-                    self._ready.append(slot)
-                spare, self._used = list(self._used), deque()
-                if spare:
-                    await self._destroy(spare)
-                while len(self._ready) < self._size:
-                    self._ready.append(await self._recycled() or await self._make())
+                await self._level(limit)
             except AenvError as error:  # The next start or removal tries again.
                 log.warning("cannot keep network slots ready: %s", error)
+
+    async def _level(self, limit: int) -> None:
+        """Leave between the pool's size and `limit` slots ready, and no used one."""
+        while len(self._ready) < limit and (slot := await self._recycled()):
+            self._ready.append(slot)
+        spare = [*self._used, *(self._ready.pop() for _ in range(len(self._ready) - limit))]
+        self._used.clear()
+        if spare:
+            await self._destroy(spare)
+        while len(self._ready) < self._size:
+            self._ready.append(await self._recycled() or await self._make())
 
     async def _keep_up(self) -> None:
         while True:

@@ -1,7 +1,8 @@
 """A sandbox's own egress rules, with the meaning of E2B's `allowOut` and `denyOut`."""
 
+import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from ipaddress import IPv4Network, collapse_addresses, ip_network
 from typing import Self
 
@@ -52,17 +53,17 @@ class EgressRules(Record):
         return rules
 
     @property
-    def allowed_ranges(self) -> list[IPv4Network]:
+    def allowed_ranges(self) -> tuple[IPv4Network, ...]:
         return _ranges(self.allow)
 
     @property
-    def denied_ranges(self) -> list[IPv4Network]:
+    def denied_ranges(self) -> tuple[IPv4Network, ...]:
         return _ranges(self.deny)
 
     @property
     def denies_everything(self) -> bool:
         """Whether only the allow list is reachable."""
-        return self.denied_ranges == [IPv4Network(EVERYTHING)]
+        return self.denied_ranges == (IPv4Network(EVERYTHING),)
 
 
 class AllowedNames:
@@ -110,7 +111,9 @@ def _is_range(entry: str) -> bool:
     return True
 
 
-def _ranges(entries: Iterable[str]) -> list[IPv4Network]:
+# A start asks several times, and forks share their parent's lists.
+@functools.lru_cache(maxsize=16)
+def _ranges(entries: tuple[str, ...]) -> tuple[IPv4Network, ...]:
     # Guests have no IPv6, so its ranges change nothing.
     networks = (ip_network(entry, strict=False) for entry in entries if _is_range(entry))
-    return list(collapse_addresses(network for network in networks if isinstance(network, IPv4Network)))
+    return tuple(collapse_addresses(network for network in networks if isinstance(network, IPv4Network)))
