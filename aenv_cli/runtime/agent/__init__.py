@@ -1,0 +1,51 @@
+"""The host's side of the link to a guest's agent. All that a guest sends is untrusted."""
+
+from aenv_cli.runtime.agent.agent import Agent
+from aenv_cli.runtime.agent.errors import (
+    BadWorkingDirectory,
+    CommandNotFound,
+    GuestFileError,
+    InputClosed,
+    NotExecutable,
+    PortClosed,
+    ProcessNotFound,
+    UnknownUser,
+)
+from aenv_cli.runtime.agent.files import Entry, FileReader, Files, FileWriter, Owner
+from aenv_cli.runtime.agent.handshake import Dial
+from aenv_cli.runtime.agent.models import GuestNetwork, Identity, Metrics, Mount, User
+from aenv_cli.runtime.agent.port import PortStream
+from aenv_cli.runtime.agent.process import Command, Completed, Exit, Output, Process, ProcessInfo
+from aenv_cli.runtime.agent.watch import FileEvent, Watch
+
+__all__ = [
+    "Agent",
+    "BadWorkingDirectory",
+    "Command",
+    "CommandNotFound",
+    "Completed",
+    "Dial",
+    "Entry",
+    "Exit",
+    "FileEvent",
+    "FileReader",
+    "FileWriter",
+    "Files",
+    "GuestFileError",
+    "GuestNetwork",
+    "Identity",
+    "InputClosed",
+    "Metrics",
+    "Mount",
+    "NotExecutable",
+    "Output",
+    "Owner",
+    "PortClosed",
+    "PortStream",
+    "Process",
+    "ProcessInfo",
+    "ProcessNotFound",
+    "UnknownUser",
+    "User",
+    "Watch",
+]

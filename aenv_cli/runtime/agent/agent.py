@@ -1,0 +1,194 @@
+"""What the runtime can ask of a guest."""
+
+import asyncio
+import errno
+import shlex
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from signal import SIGKILL
+from typing import Self
+
+from aenv_cli.errors import AenvError, InvalidInput
+from aenv_cli.runtime.agent.channel import SLOW_CALL_SECONDS, Channel, Request, call, deadline, start
+from aenv_cli.runtime.agent.errors import (
+    PortClosed,
+    ProcessNotFound,
+    UnknownUser,
+    describe,
+    guest_error,
+)
+from aenv_cli.runtime.agent.files import Files
+from aenv_cli.runtime.agent.handshake import Dial
+from aenv_cli.runtime.agent.link import Link
+from aenv_cli.runtime.agent.models import GuestNetwork, Identity, Metrics, Mount, User
+from aenv_cli.runtime.agent.port import PortStream
+from aenv_cli.runtime.agent.process import Command, Completed, Process, ProcessInfo, spawn_error
+from aenv_cli.runtime.agent.wire import Op, pack
+
+PING_SECONDS = 10
+# `run` keeps the last this many bytes of each stream.
+MAX_RUN_OUTPUT = 1 << 20
+# A hello that waited longer than this, for a boot say, has set the clock that much behind.
+_MAX_CLOCK_LAG = 0.5
+
+
+class Agent:
+    """One session with a guest's agent. The guest's processes outlive it; nothing else does."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.files = Files(link)
+
+    @classmethod
+    async def connect(cls, dial: Dial, *, timeout: float, identity: Identity | None = None) -> Self:
+        """Start a new session, which ends any earlier one. The refresh of `identity` rides on the hello."""
+        agent = cls(Link(dial))
+        try:
+            waited = await agent._link.connect(timeout, identity)
+            if identity and waited > _MAX_CLOCK_LAG:
+                await agent.refresh(identity)
+        except BaseException:
+            agent.close()
+            raise
+        return agent
+
+    async def reconnect(self) -> None:
+        """Go on over a new connection, with no byte lost. A connection that breaks does this by itself."""
+        await self._link.reconnect()
+
+    def close(self) -> None:
+        """End the session. Pending and later calls and streams raise GuestUnresponsive."""
+        self._link.close()
+
+    @property
+    def closed(self) -> bool:
+        """Whether the session has ended for good."""
+        return self._link.closed
+
+    async def setup(
+        self, *, drives: Sequence[Mount] = (), network: GuestNetwork | None, init: str = ""
+    ) -> None:
+        """Mount the root disk and the rest, once per boot. `init` is the command line of the image's init."""
+        try:
+            init_argv = shlex.split(init)
+        except ValueError as error:
+            raise InvalidInput(f"cannot read the init command {init!r}: {error}") from None
+        payload = b"".join(
+            (
+                pack(len(drives)),
+                *(drive.encode() for drive in drives),
+                (network or GuestNetwork("0.0.0.0", 0, "", "")).encode(),
+                pack(len(init_argv), *init_argv),
+            )
+        )
+        request = Request(Op.SETUP, payload, "set up the guest")
+        async with deadline(request.action):
+            with closing(await Channel.open(self._link, request)) as channel:
+                await channel.until(lambda: False)
+        if channel.errno:
+            raise guest_error(f"{request.action}: cannot {channel.failed_step}", channel.errno)
+
+    async def refresh(self, identity: Identity) -> None:
+        """Set the clock and the hostname, and reseed the kernel's random numbers."""
+        await call(self._link, Request(Op.REFRESH, identity.encode(), "set the clock, entropy and hostname"))
+
+    async def ping(self, timeout: float = PING_SECONDS) -> None:
+        """Once it returns, all that was sent before it is in the guest, and so in the next snapshot."""
+        await call(self._link, Request(Op.PING, b"", "answer"), timeout)
+
+    async def sync(self) -> None:
+        await call(self._link, Request(Op.SYNC, b"", "sync the disks"), SLOW_CALL_SECONDS)
+
+    async def drop_caches(self) -> None:
+        """Sync, then free the page cache."""
+        await call(self._link, Request(Op.DROP_CACHES, b"", "drop the caches"), SLOW_CALL_SECONDS)
+
+    async def metrics(self) -> Metrics:
+        return Metrics.decode(
+            await call(self._link, Request(Op.METRICS, b"", "report metrics"), PING_SECONDS)
+        )
+
+    async def user(self, name: str) -> User:
+        """Resolve "name|uid[:group|gid]" as `spawn` does."""
+
+        def error(action: str, number: int) -> AenvError:
+            return UnknownUser(name) if number == errno.ENOENT else guest_error(action, number)
+
+        return User.decode(await call(self._link, Request(Op.USER, pack(name), f"look up {name!r}", error)))
+
+    async def spawn(self, command: Command, *, until_eof: bool = False) -> Process:
+        """Start a command in a session and process group of its own.
+
+        Its output ends with its exit, as in Docker. With `until_eof` it goes on while children hold the
+        pipes, unless a signal was the end.
+        """
+        payload = command.encode()
+        channel = await start(
+            self._link, Request(Op.SPAWN, payload, f"run {command.argv[0]!r}", until_eof=until_eof)
+        )
+        if channel.started is None:
+            raise spawn_error(command, channel)
+        return Process(channel)
+
+    async def attach(self, pid: int, *, until_eof: bool = False) -> Process:
+        """Listen to a spawned process from now on. One of the last 256 to exit still gives its exit."""
+
+        def error(action: str, number: int) -> AenvError:
+            if number == errno.ESRCH:
+                return ProcessNotFound(f"no command of the sandbox has the pid {pid}")
+            return guest_error(action, number)
+
+        channel = await start(self._link, Request(Op.ATTACH, pack(pid), f"attach to {pid}", error, until_eof))
+        if channel.started is None:
+            channel.check()
+        return Process(channel)
+
+    async def processes(self) -> list[ProcessInfo]:
+        """List the live processes that `spawn` started, in this session or an earlier one."""
+        answer = await call(self._link, Request(Op.PROCESSES, b"", "list the processes"))
+        found = []
+        while answer:
+            found.append(ProcessInfo(answer.u32(), Command.decode(answer)))
+        return sorted(found, key=lambda info: info.pid)
+
+    async def run(self, command: Command, stdin: bytes = b"") -> Completed:
+        """Run a command to its exit. Cancelling the call kills the command's process group."""
+        process = await self.spawn(replace(command, stdin=True) if stdin else command)
+        feeding = asyncio.create_task(_feed(process, stdin))
+        stdout, stderr = bytearray(), bytearray()
+        try:
+            async for output in process:
+                kept = stderr if output.stream == "stderr" else stdout
+                kept += output.data
+                del kept[:-MAX_RUN_OUTPUT]
+            return Completed((await process.wait()).status, bytes(stdout), bytes(stderr))
+        except BaseException:
+            process.signal(SIGKILL, group=True)
+            raise
+        finally:
+            feeding.cancel()
+            process.detach()
+
+    async def dial_port(self, port: int) -> PortStream:
+        """Connect to a TCP port of the guest: on 127.0.0.1, else on ::1, else on eth0's address."""
+        if not 0 < port <= 0xFFFF:
+            raise InvalidInput(f"{port} is not a port", hint="ports go from 1 to 65535")
+        channel = await start(self._link, Request(Op.DIAL, pack(port), f"reach port {port}", _port_error))
+        if channel.started is None:
+            channel.check()
+        return PortStream(channel)
+
+
+def _port_error(action: str, number: int) -> AenvError:
+    return PortClosed(
+        f"cannot {action}: {describe(number)}", hint="check that a program of the sandbox listens there"
+    )
+
+
+async def _feed(process: Process, data: bytes) -> None:
+    # A command need not read its input, and a broken link is reported by the side that reads.
+    with suppress(AenvError):
+        if data:
+            await process.write(data)
+        process.close_stdin()

@@ -1,0 +1,17 @@
+/* The session with the host: frames in order, each exactly once, over any number of connections. */
+#pragma once
+
+#include "frame.h"
+
+void link_start(void);
+/* Handles what has arrived, up to a fair share. True if more may be waiting. */
+bool link_receive(void);
+void link_flush(void);
+/* How long the main loop may sleep; -1, for ever, while all is well. */
+int link_patience_ms(void);
+
+void link_send(enum frame_type type, uint16_t detail, uint32_t channel, const void *payload, size_t size);
+/* How much output may be sent now. Other frames have a reserve of their own. */
+size_t link_room(void);
+/* Where the next frame's payload goes. Output read straight into it is sent without a copy. */
+void *link_next_payload(void);

@@ -1,0 +1,110 @@
+/* The wire format. aenv_cli/runtime/agent/wire.py is its other half, and docs/guest.md explains it. */
+#pragma once
+
+#include <stdint.h>
+
+#define PROTOCOL_VERSION 1
+#define VSOCK_PORT 1024
+
+#define MAX_REQUEST (2u << 20)  /* The largest payload that the host sends. */
+#define MAX_DATA (64u << 10)    /* The largest payload that the agent sends. */
+#define WINDOW (256u << 10)     /* What one side may send on a channel before it needs credit. */
+#define OUTPUT_FRAME_COST 64u   /* Charged for each frame of output, so that tiny ones are bounded too. */
+#define ACK_EVERY (128u << 10)
+#define NO_VALUE UINT32_MAX     /* An owner or a mode that a request leaves alone. */
+
+#define HELLO_START "\xa5\xff" "aenv hello\x00\xc3\xff\xa5"
+#define HELLO_END "\xa6\xff" "aenv ready\x00\xc4\xff\xa6"
+#define MARK_SIZE 16
+/* Ends every frame. A frame that a snapshot cut short and a hello then filled up lacks it. */
+#define TRAILER "\xf1\xe2\xd3\xb4"
+#define TRAILER_SIZE 4
+
+struct identity {
+    uint64_t clock_ns;
+    uint8_t entropy[32];
+    char hostname[72];
+};
+
+enum { HELLO_RESUME = 1, HELLO_IDENTITY = 2 };
+
+/* The layouts of hello and welcome hold for every version: old agents live on in snapshots. */
+struct hello {
+    uint8_t start[MARK_SIZE];
+    uint8_t nonce[MARK_SIZE];
+    uint64_t session;
+    uint16_t version;
+    uint16_t flags;
+    uint32_t received;
+    struct identity identity;
+    uint8_t end[MARK_SIZE];
+};
+
+enum { WELCOME_OK, WELCOME_NO_SESSION, WELCOME_NO_IDENTITY };
+
+struct welcome {
+    uint8_t nonce[MARK_SIZE];
+    uint16_t version;
+    uint16_t status;
+    uint32_t received;
+};
+
+struct header {
+    uint32_t size;
+    uint32_t channel;
+    uint32_t received; /* Bytes of whole frames that the sender has taken in this session, modulo 2^32. */
+    uint16_t type;
+    uint16_t detail; /* The operation of an OPEN, the stream of a DATA. */
+};
+
+enum frame_type {
+    FRAME_ACK = 1,
+    FRAME_DATA,
+    FRAME_EOF,
+    FRAME_CREDIT,
+    /* From the host. */
+    FRAME_OPEN,
+    FRAME_CLOSE,
+    FRAME_SIGNAL,
+    FRAME_RESIZE,
+    FRAME_BYE,
+    /* From the agent. */
+    FRAME_STARTED,
+    FRAME_INPUT_CLOSED,
+    FRAME_EXIT,
+    FRAME_END,
+};
+
+enum stream { STREAM_STDOUT, STREAM_STDERR, STREAM_PTY };
+
+enum operation {
+    OP_PING = 1,
+    OP_SETUP,
+    OP_REFRESH,
+    OP_SPAWN,
+    OP_ATTACH,
+    OP_PROCESSES,
+    OP_DIAL,
+    OP_SYNC,
+    OP_DROP_CACHES,
+    OP_METRICS,
+    OP_USER,
+    OP_STAT,
+    OP_LIST,
+    OP_MKDIR,
+    OP_RENAME,
+    OP_REMOVE,
+    OP_SYMLINK,
+    OP_CHANGE,
+    OP_SET_XATTR,
+    OP_REMOVE_XATTR,
+    OP_READ,
+    OP_WRITE,
+    OP_WATCH,
+    OP_COUNT,
+};
+
+enum { SPAWN_STDIN = 1, SPAWN_PTY = 2 };
+
+_Static_assert(sizeof(struct hello) == 176 && sizeof(struct welcome) == 24 && sizeof(struct header) == 16,
+               "the wire structures have no padding");

@@ -1,0 +1,32 @@
+/* The guest as a whole: boot, mounts, network, identity, kernel modules and the image's own init. */
+#pragma once
+
+#include <netinet/in.h>
+
+#include "frame.h"
+#include "util.h"
+
+/* Opened at boot, so that the agent works whatever is later removed from, or mounted over, the root. */
+extern struct kept_files {
+    int proc, null, random, pts;
+    int etc; /* The tmpfs folder behind /etc/hosts, /etc/hostname and /etc/resolv.conf. */
+} kept;
+
+void system_boot(void);
+struct failure system_setup(struct cursor *request);
+
+void identity_start(void);
+struct failure identity_apply(struct identity *identity);
+
+struct failure network_setup(struct cursor *request);
+/* eth0's address as it is now, or INADDR_ANY. */
+struct in_addr network_address(void);
+
+void modules_load_boot(void);
+bool modules_load_named(const char *name);
+
+struct failure init_start(const char **argv);
+/* Between these two calls new processes are born in init's PID namespace, if there is one. */
+void init_enter(void);
+void init_leave(void);
+void init_notice_exit(pid_t pid);
