@@ -1,0 +1,34 @@
+"""Prints the settings and credentials that the AWS tools would use in this process's environment.
+
+botocore reads profiles, roles and credential programs from `os.environ` alone, so the node runs this
+module as a process of its own, with the caller's environment.
+"""
+
+import json
+import sys
+
+import botocore.session
+from botocore.configprovider import ConfiguredEndpointProvider
+
+
+def look_up() -> dict[str, str | None]:
+    session = botocore.session.Session()
+    profile = session.get_scoped_config()
+    credentials = session.get_credentials()
+    keys = credentials.get_frozen_credentials() if credentials else None
+    return {
+        "endpoint": ConfiguredEndpointProvider(session.full_config, profile, "s3").provide(),
+        "region": session.get_config_variable("region"),
+        "ca_bundle": session.get_config_variable("ca_bundle"),
+        "addressing_style": (profile.get("s3") or {}).get("addressing_style"),
+        "access_key": keys and keys.access_key,
+        "secret_key": keys and keys.secret_key,
+        "token": keys and keys.token,
+    }
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps(look_up()))
+    except Exception as error:
+        sys.exit(str(error))

@@ -1,0 +1,185 @@
+"""The documents that describe an OCI or Docker image."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, model_validator
+
+from aenv_cli.errors import CorruptData, LimitExceeded, NotFound, Unsupported
+from aenv_cli.registry.documents import parse
+from aenv_cli.registry.manifest import ImageConfig
+from aenv_cli.registry.reference import DIGEST_PATTERN
+from aenv_cli.registry.retry import one_line
+
+MAX_IMAGE_LAYERS = 500
+MAX_INDEX_DEPTH = 4
+
+IMAGE_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+IMAGE_CONFIG = "application/vnd.oci.image.config.v1+json"
+PLAIN_LAYER = "application/vnd.oci.image.layer.v1.tar"
+MANIFEST_TYPES = (
+    IMAGE_MANIFEST,
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+)
+_CONFIG_TYPES = (IMAGE_CONFIG, "application/vnd.docker.container.image.v1+json", "application/octet-stream")
+REBUILD = "build or push the image again"
+
+Digest = Annotated[str, Field(pattern=f"^{DIGEST_PATTERN}$")]
+
+
+class Document(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        # Go writes null for every empty list and map.
+        return (
+            {key: value for key, value in data.items() if value is not None}
+            if isinstance(data, dict)
+            else data
+        )
+
+
+class Platform(Document):
+    os: str = "linux"
+    architecture: str = "amd64"
+    variant: str = ""
+
+    @property
+    def name(self) -> str:
+        return one_line(f"{self.os}/{self.architecture}")
+
+    @property
+    def runs_here(self) -> bool:
+        return self.name in ("linux/amd64", "linux/x86_64")
+
+
+class Descriptor(Document):
+    mediaType: str = ""
+    digest: Digest
+    size: int = Field(ge=0, lt=2**63)
+    annotations: dict[str, str] = {}
+    platform: Platform | None = None
+
+
+class Manifest(Document):
+    """An image's manifest, or an index, which has `manifests`."""
+
+    schemaVersion: int = 2
+    mediaType: str = ""
+    manifests: list[Descriptor] | None = None
+    config: Descriptor | None = None
+    layers: list[Descriptor] = []
+
+
+class HealthCheck(Document):
+    Test: tuple[str, ...] = ()
+
+
+class RunConfig(Document):
+    Env: tuple[str, ...] = ()
+    WorkingDir: str = ""
+    User: str = ""
+    Entrypoint: tuple[str, ...] = ()
+    Cmd: tuple[str, ...] = ()
+    Shell: tuple[str, ...] = ()
+    Labels: dict[str, str] = {}
+    ExposedPorts: dict[str, object] = {}
+    Volumes: dict[str, object] = {}
+    StopSignal: str = ""
+    Healthcheck: HealthCheck = HealthCheck()
+
+    @classmethod
+    def of(cls, config: ImageConfig) -> "RunConfig":
+        return cls(
+            Env=tuple(f"{name}={value}" for name, value in config.env.items()),
+            WorkingDir=config.workdir,
+            User=config.user,
+            Entrypoint=config.entrypoint,
+            Cmd=config.cmd,
+            Shell=config.shell,
+            Labels=config.labels,
+            ExposedPorts={port: {} for port in config.exposed_ports},
+            Volumes={path: {} for path in config.volumes},
+            StopSignal=config.stop_signal,
+            Healthcheck=HealthCheck(Test=config.healthcheck),
+        )
+
+    def image_config(self) -> ImageConfig:
+        settings = (entry.partition("=") for entry in self.Env)
+        return ImageConfig(
+            env={name: value for name, equals, value in settings if name and equals},
+            workdir=self.WorkingDir,
+            user=self.User,
+            entrypoint=self.Entrypoint,
+            cmd=self.Cmd,
+            shell=self.Shell,
+            labels=self.Labels,
+            exposed_ports=tuple(self.ExposedPorts),
+            volumes=tuple(self.Volumes),
+            stop_signal=self.StopSignal,
+            healthcheck=self.Healthcheck.Test,
+        )
+
+
+class RootFs(Document):
+    diff_ids: list[Digest] = []
+
+
+class Config(Platform):
+    config: RunConfig = RunConfig()
+    rootfs: RootFs = RootFs()
+
+
+def digest_of(data: bytes) -> str:
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+def chain_ids(diff_ids: list[str]) -> list[str]:
+    """Return for each layer the digest that names it together with all that lie below it."""
+    chain: list[str] = []
+    for diff_id in diff_ids:
+        chain.append(digest_of(f"{chain[-1]} {diff_id}".encode()) if chain else diff_id)
+    return chain
+
+
+def find_image(
+    name: str, top: bytes, fetch: Callable[[Descriptor], bytes]
+) -> tuple[Descriptor, list[Descriptor]]:
+    """Walk from a manifest or an index to the image for linux/amd64, and return its config and layers."""
+    for _ in range(MAX_INDEX_DEPTH + 1):
+        manifest = parse(Manifest, top, f"the manifest of {name}", hint=REBUILD)
+        if manifest.schemaVersion != 2:
+            raise Unsupported(f"{name} has a manifest of schema {manifest.schemaVersion}", hint=REBUILD)
+        if manifest.manifests is not None:
+            top = fetch(_choose_platform(name, manifest.manifests))
+        elif manifest.config and manifest.config.mediaType in _CONFIG_TYPES:
+            return manifest.config, manifest.layers
+        else:
+            raise Unsupported(f"{name} is no container image", hint="it may be a chart or another artifact")
+    raise LimitExceeded(f"{name} passes the limit of {MAX_INDEX_DEPTH} nested indexes", hint=REBUILD)
+
+
+def parse_config(name: str, data: bytes, layer_count: int) -> Config:
+    config = parse(Config, data, f"the configuration of {name}", hint=REBUILD)
+    if not config.runs_here:
+        raise Unsupported(f"{name} is built for {config.name}", hint="aenv runs images for linux/amd64")
+    if layer_count > MAX_IMAGE_LAYERS:
+        raise LimitExceeded(f"{name} passes the limit of {MAX_IMAGE_LAYERS} layers", hint="squash the image")
+    if len(config.rootfs.diff_ids) != layer_count:
+        message = (
+            f"{name} has {layer_count} layers, but its configuration lists {len(config.rootfs.diff_ids)}"
+        )
+        raise CorruptData(message, hint=REBUILD)
+    return config
+
+
+def _choose_platform(name: str, entries: list[Descriptor]) -> Descriptor:
+    fitting = [entry for entry in entries if entry.platform is None or entry.platform.runs_here]
+    if not fitting:
+        offered = ", ".join(sorted({entry.platform.name for entry in entries if entry.platform})) or "none"
+        raise NotFound(f"{name} has no image for linux/amd64", hint=f"its platforms: {one_line(offered)}")
+    # The plainest variant runs on any CPU, an emulated one included.
+    return min(fitting, key=lambda entry: (0, entry.platform.variant) if entry.platform else (1, ""))

@@ -1,0 +1,96 @@
+"""Pushes snapshots to a store, and pulls them from one."""
+
+from aenv_cli.errors import CorruptData, NotFound
+from aenv_cli.overlaybd.source import file_errors
+from aenv_cli.registry.access import Access
+from aenv_cli.registry.layers import Lease
+from aenv_cli.registry.manifest import Manifest
+from aenv_cli.registry.mover import LayerMover
+from aenv_cli.registry.objects import ObjectStore, open_store
+from aenv_cli.registry.progress import Progress, no_progress
+from aenv_cli.registry.reference import SnapshotRef, parse_snapshot
+from aenv_cli.registry.remote import Remotes
+from aenv_cli.registry.stores import layout
+from aenv_cli.registry.stores.upload import PushResult, has_blob, uploading
+from aenv_cli.registry.transfer import PARALLEL_LAYERS, Transfer, short
+
+
+def push_snapshot(
+    manifest: Manifest,
+    dest: str,
+    lease: Lease,
+    access: Access,
+    *,
+    remotes: Remotes,
+    progress: Progress = no_progress,
+) -> PushResult:
+    """Store a snapshot under a name, replacing any that had it. On return it is durable there."""
+    target = parse_snapshot(dest, access)
+    store = open_store(target.store, access)
+    with Transfer(progress) as transfer:
+        mover = LayerMover(lease, remotes, transfer)
+        with uploading(store, manifest.layers, mover) as upload:
+            stored = layout.StoredSnapshot(manifest=manifest, blobs=upload.blobs)
+            # The manifest goes last: another host may restore the moment it appears.
+            upload.commit(layout.snapshot_key(target.name), stored)
+        record_copies(store, stored, access, mover)
+    return upload.result
+
+
+def pull_snapshot(
+    url: str,
+    lease: Lease,
+    access: Access,
+    *,
+    remotes: Remotes,
+    eager: bool = False,
+    progress: Progress = no_progress,
+) -> Manifest:
+    """Make a pushed snapshot's layers known here. Without `eager` none is downloaded."""
+    source = parse_snapshot(url, access)
+    store = open_store(source.store, access)
+    stored = layout.read(store, layout.snapshot_key(source.name), layout.StoredSnapshot)
+    if stored is None:
+        raise _no_snapshot(source)
+    with Transfer(progress) as transfer:
+        mover = LayerMover(lease, remotes, transfer)
+        if lacking := adopt(store, stored, access, mover):
+            message = f"cannot pull {source}: the store lacks layer {lacking[0]}, or a part of it"
+            raise CorruptData(message, hint="push the snapshot again")
+        if eager:
+            transfer.map(mover.make_local, stored.blobs, PARALLEL_LAYERS)
+    return stored.manifest
+
+
+def delete_snapshot(url: str, access: Access) -> None:
+    """Remove a snapshot's name. `collect_store` frees its layers."""
+    source = parse_snapshot(url, access)
+    store, key = open_store(source.store, access), layout.snapshot_key(source.name)
+    if store.stat(key) is None:
+        raise _no_snapshot(source)
+    store.delete(key)
+
+
+def adopt(store: ObjectStore, root: layout.Root, access: Access, mover: LayerMover) -> list[str]:
+    """Record a document's blobs as copies, unless the store lacks some: then return those layers."""
+    # A local file stands. It must not be evicted in favour of a blob that nobody has compared with it.
+    blobs = {layer: blob for layer, blob in root.blobs.items() if not mover.is_local(layer)}
+    present = mover.transfer.map(lambda blob: has_blob(store, blob), blobs.values())
+    lacking = [layer for layer, is_present in zip(blobs, present, strict=True) if not is_present]
+    if not lacking:
+        record_copies(store, layout.Root(blobs=blobs), access, mover)
+        for layer in root.blobs:
+            mover.transfer.report(short(layer), "on demand" if layer in blobs else "already here")
+    return lacking
+
+
+def record_copies(store: ObjectStore, root: layout.Root, access: Access, mover: LayerMover) -> None:
+    """Call this only once `root` is in the store: a local file with a copy may be evicted."""
+    with file_errors(f"record the layers of {store.location}"):
+        mover.remotes.remember(store.location, access)
+        for layer, blob in root.blobs.items():
+            mover.layers.add_copy(layer, blob.at(store.location))
+
+
+def _no_snapshot(source: SnapshotRef) -> NotFound:
+    return NotFound(f"no snapshot {source}", hint="use the same URL that `aenv push` was given")
