@@ -28,7 +28,7 @@ PRAGMA synchronous = OFF;
 PRAGMA temp_store = MEMORY;
 PRAGMA locking_mode = EXCLUSIVE;
 PRAGMA cache_size = -8192;
-CREATE TABLE folders (inode INTEGER PRIMARY KEY, parent, changed);
+CREATE TABLE folders (inode INTEGER PRIMARY KEY, parent, changed, has_lower);
 CREATE TABLE entries (folder, hash, name, inode, type, upper, PRIMARY KEY (folder, hash, name)) WITHOUT ROWID;
 BEGIN;
 """
@@ -71,15 +71,20 @@ class Folders:
         def load(name: bytes, inode: int, file_type: int) -> None:
             self._insert(folder, Child(name, inode, file_type, upper=False))
 
-        if self._run("INSERT OR IGNORE INTO folders VALUES (?, ?, 0)", (folder, parent)).rowcount:
+        if self._run("INSERT OR IGNORE INTO folders VALUES (?, ?, 0, 1)", (folder, parent)).rowcount:
             self._fs.visit_folder(folder, load)
 
     def add(self, folder: int, *, parent: int) -> None:
-        self._run("INSERT INTO folders VALUES (?, ?, 1)", (folder, parent))
+        self._run("INSERT INTO folders VALUES (?, ?, 1, 0)", (folder, parent))
 
     def forget(self, folder: int) -> None:
         self._run("DELETE FROM entries WHERE folder = ?", (folder,))
         self._run("DELETE FROM folders WHERE inode = ?", (folder,))
+
+    def begin_sweep(self, folder: int) -> bool:
+        """Tell whether lower layers' entries may be left under a folder. The caller removes them all."""
+        query = "UPDATE folders SET has_lower = 0 WHERE inode = ? AND has_lower"
+        return bool(self._run(query, (folder,)).rowcount)
 
     def find(self, folder: int, name: bytes) -> Child | None:
         query = f"SELECT name, inode, type, upper FROM entries WHERE {_ONE_ENTRY}"

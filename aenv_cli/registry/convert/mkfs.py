@@ -43,7 +43,7 @@ def format_disk(disk: WritableLayer) -> None:
     layout = f"-b {BLOCK} -I {INODE_BYTES} -i {_BYTES_PER_INODE} -m 0 -J size={journal_mb} -O {_FEATURES}"
     lazily = "lazy_itable_init=1,lazy_journal_init=1,nodiscard,root_owner=0:0"
     _run("mke2fs", "-q", "-F", "-t", "ext4", "-T", "default", *layout.split(), "-E", lazily)
-    _absorb_image(disk)
+    absorb_image(disk, _IMAGE)
     with Writer(disk) as fs:
         _zero_inode_tables(fs, disk)
         # The root holds what the image has and no more. e2fsck makes the folder when it needs it.
@@ -62,7 +62,7 @@ def grow(disk: WritableLayer) -> None:
     # This replays the journal of a disk that was mounted, and checks only one that is marked as damaged.
     _run("e2fsck", "-p", tolerated_status=1)
     _run("resize2fs", "-f")
-    _absorb_image(disk)
+    absorb_image(disk, _IMAGE)
     with Writer(disk) as fs:
         _zero_inode_tables(fs, disk)
         fs.commit()
@@ -96,9 +96,9 @@ def _zero_inode_tables(fs: Writer, disk: WritableLayer) -> None:
         fs.lib.group_desc_csum_set(fs.fs, group)
 
 
-def _absorb_image(disk: WritableLayer) -> None:
+def absorb_image(disk: WritableLayer, path: Path) -> None:
     """Make the disk equal to the image, by writing only the blocks that differ."""
-    with _IMAGE.open("rb", buffering=0) as image:
+    with path.open("rb", buffering=0) as image:
         # A tool may have punched a hole where the disk has data, so the ranges of both count.
         done = 0
         for start, length in sorted((*disk.lower.extents(), *_data_ranges(image.fileno()))):

@@ -53,29 +53,38 @@ class Tree:
             if entry.kind != stat.S_IFDIR:
                 raise CorruptData("the root must be a folder")
             self._update_folder(ROOT, entry)
-        elif parts[-1] == _OPAQUE or (
-            parts[-1].startswith(_WHITEOUT) and not parts[0].startswith(_AUFS_METADATA)
-        ):
-            self.white_out(parts[:-1], None if parts[-1] == _OPAQUE else parts[-1][len(_WHITEOUT) :])
-        elif not parts[0].startswith(_AUFS_METADATA):
+        elif parts[-1] == _OPAQUE:
+            if folder := self._resolve(parts[:-1]):
+                self._sweep([folder])
+        elif parts[0].startswith(_AUFS_METADATA):
+            return
+        elif parts[-1].startswith(_WHITEOUT):
+            self.white_out(parts[:-1], parts[-1].removeprefix(_WHITEOUT))
+        else:
             self._place(self._parent_for(parts[:-1], entry), _checked_name(parts[-1]), entry, content)
 
-    def white_out(self, parents: list[bytes], name: bytes | None) -> None:
-        """Remove what lower layers have at a name in a folder, or with None, in the whole folder."""
-        folder = self._resolve(parents)
-        if folder is None:
-            return
-        named = self._folders.children(folder) if name is None else [self._folders.find(folder, name)]
-        pending = [(folder, filter(None, named))]
-        while pending:
-            folder, children = pending.pop()
-            for child in children:
-                if not child.upper:
-                    self._folders.unlink(folder, child.name)
-                    self._release(folder, child)
-                elif child.is_folder:
-                    self._folders.enter(child.inode, parent=folder)
-                    pending.append((child.inode, filter(None, self._folders.children(child.inode))))
+    def white_out(self, parents: list[bytes], name: bytes) -> None:
+        if (folder := self._resolve(parents)) and (child := self._folders.find(folder, name)):
+            self._sweep(self._remove_lower(folder, [child]))
+
+    def _sweep(self, folders: list[int]) -> None:
+        """Remove all that lower layers have under the folders."""
+        while folders:
+            folder = folders.pop()
+            if self._folders.begin_sweep(folder):
+                folders += self._remove_lower(folder, self._folders.children(folder))
+
+    def _remove_lower(self, folder: int, children: Iterable[Child]) -> list[int]:
+        """Return the folders among the children that stay, since this layer has named them."""
+        spared = []
+        for child in children:
+            if not child.upper:
+                self._folders.unlink(folder, child.name)
+                self._release(folder, child)
+            elif child.is_folder:
+                self._folders.enter(child.inode, parent=folder)
+                spared.append(child.inode)
+        return spared
 
     def _parent_for(self, parts: list[bytes], entry: Entry) -> int:
         if self._last_parent is None or self._last_parent[0] != parts:
@@ -89,7 +98,7 @@ class Tree:
         """Find a folder, following symlinks as if the image's root were the machine's."""
         trail: list[Child] = []
         missing: list[bytes] = []
-        pending, hops = parts[::-1], 0
+        pending, hops, followed = parts[::-1], 0, b""
         while pending:
             name, folder = pending.pop(), trail[-1].inode if trail else ROOT
             if name == b"..":
@@ -101,6 +110,7 @@ class Tree:
                 if hops > limits.MAX_SYMLINK_HOPS:
                     raise LimitExceeded(f"its path passes the limit of {limits.MAX_SYMLINK_HOPS} symlinks")
                 target = self._fs.link_target(child.inode)
+                followed = _checked_path(followed + target)
                 if target.startswith(b"/"):
                     trail.clear()
                 pending += (part for part in reversed(target.split(b"/")) if part not in (b"", b"."))

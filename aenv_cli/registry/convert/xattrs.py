@@ -10,6 +10,8 @@ from aenv_cli.registry.convert.tar import Entry, shown
 _ACCESS_ACL, _DEFAULT_ACL = b"system.posix_acl_access", b"system.posix_acl_default"
 _ACL_VERSION = struct.pack("<I", 2)
 _OWNER, _USER, _OWNING_GROUP, _GROUP, _MASK, _OTHERS = 0x1, 0x2, 0x4, 0x8, 0x10, 0x20
+_MINIMAL = [_OWNER, _OWNING_GROUP, _OTHERS]
+_WITH_MASK = [_OWNER, _OWNING_GROUP, _MASK, _OTHERS]
 
 
 def permissions_and_xattrs(entry: Entry) -> tuple[int, dict[bytes, bytes]]:
@@ -49,11 +51,7 @@ def _parse_acl(value: bytes) -> dict[int, int]:
         rules = list(struct.iter_unpack("<HH4x", value[4:]))
         tags = [tag for tag, _ in rules]
         unnamed = [tag for tag in tags if tag not in (_USER, _GROUP)]
-        is_complete = unnamed == [_OWNER, _OWNING_GROUP, _MASK, _OTHERS] or tags == [
-            _OWNER,
-            _OWNING_GROUP,
-            _OTHERS,
-        ]
+        is_complete = unnamed == _WITH_MASK or tags == _MINIMAL
         if is_complete and tags == sorted(tags) and all(bits <= 7 for _, bits in rules):
             return dict(rules)
     raise CorruptData("its ACL is malformed")
