@@ -101,6 +101,10 @@ class Settings:
     network: Literal["auto", "tap", "user", "none"] = "auto"
     subnet: str = "10.212.0.0/14"
     open_to_guests: tuple[str, ...] = ()
+    # Sandboxes' ports are reached as PORT-ID.DOMAIN. Browsers and curl take *.localhost for loopback.
+    domain: str = ""
+    # A create whose metadata has this key starts from the image that the value names.
+    image_metadata_key: str = ""
 
     @classmethod
     def load(cls, home: Home, environ: Mapping[str, str] = os.environ) -> "Settings":

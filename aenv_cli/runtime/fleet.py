@@ -82,6 +82,8 @@ class Fleet:
             table.put(sandbox)
             if event:
                 table.add_event(sandbox.id, event)
+        if event:
+            log.info("%s", event, extra={"sandbox": sandbox.id})
         if before:
             self._janitor.consider(before.snapshot_id, before.salvage_id)
         self._announce(sandbox.id, sandbox)
@@ -91,6 +93,7 @@ class Fleet:
         with self._catalog.transaction():
             self._catalog.sandboxes.delete(sandbox.id)
         self._janitor.consider(sandbox.snapshot_id, sandbox.salvage_id)
+        log.info("removed", extra={"sandbox": sandbox.id})
         self._announce(sandbox.id, None)
 
     def _announce(self, sandbox_id: str, sandbox: Sandbox | None) -> None:
@@ -131,7 +134,6 @@ class Fleet:
         await self.retire(sandbox_id)
 
     def _record_crash(self, sandbox: Sandbox, reason: str, disks: list[Volume]) -> None:
-        log.warning("sandbox %s crashed: %s", sandbox.id, reason)
         crashed = sandbox.but(state="crashed", machine=None, crash_reason=reason, end_at=now())
         salvage = None
         if disks:

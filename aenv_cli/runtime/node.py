@@ -14,6 +14,7 @@ from aenv_cli.runtime import leftovers
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.fleet import Fleet
 from aenv_cli.runtime.janitor import Janitor
+from aenv_cli.runtime.records import new_id
 from aenv_cli.runtime.sandboxes import Sandboxes
 from aenv_cli.runtime.snapshots import Snapshots
 from aenv_cli.runtime.tasks import step
@@ -32,6 +33,11 @@ class Node:
         self.home = home
         self.settings = settings
         self.catalog = catalog
+        self.id = catalog.get_meta("node_id") or new_id()
+        catalog.set_meta("node_id", self.id)
+        self.instance_id = new_id()
+        # Set before a stop that hands the running sandboxes to the next node, and does not pause them.
+        self.leave_running = False
         self.layers = LayerStore(home.layers)
         self.janitor = Janitor(catalog, self.layers)
         self.snapshots = Snapshots(catalog, self.janitor)
@@ -57,6 +63,7 @@ class Node:
             stack.push_async_callback(node.janitor.close)
             stack.push_async_callback(node._stop)
             node.janitor.consider(*catalog.snapshots.unused())
+            node.sandboxes.plan_retention()
             if node.fleet.was_in_use:
                 try:
                     await node.fleet.host()
@@ -65,7 +72,7 @@ class Node:
             yield node
 
     async def _stop(self) -> None:
-        for error in await self.sandboxes.pause_all():
+        for error in [] if self.leave_running else await self.sandboxes.pause_all():
             log.error("left a sandbox running, for the next node to adopt: %s", error)
         await self.fleet.stop()
 

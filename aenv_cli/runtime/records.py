@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Literal
 
 from pydantic import JsonValue
@@ -65,6 +65,8 @@ class SandboxOptions(Record):
     timeout: int = 300
     on_timeout: Literal["pause", "pause-disk", "kill"] = "pause"
     auto_resume: bool = False
+    # Seconds after which a paused sandbox is removed; None keeps it.
+    paused_retention: int | None = None
     metadata: dict[str, str] = {}
     env: dict[str, str] = {}
     egress: EgressRules = EgressRules()
@@ -115,6 +117,14 @@ class Sandbox(Record):
     # The disks as the last crash left them. They are newer than the memory, so they serve a cold start only.
     salvage_id: str | None = None
     warnings: tuple[str, ...] = ()
+
+    @property
+    def due_at(self) -> datetime | None:
+        """When the node next acts on it by itself: at its timeout, or at the end of its retention."""
+        if self.state == "running":
+            return self.end_at
+        retention = self.options.paused_retention
+        return self.end_at + timedelta(seconds=retention) if retention and self.end_at else None
 
     def but(self, **changes: object) -> "Sandbox":
         return self.model_copy(update=changes)

@@ -26,7 +26,7 @@ from aenv_cli.runtime.records import (
     now,
 )
 from aenv_cli.runtime.snapshots import Snapshots, derive
-from aenv_cli.runtime.tasks import in_background, step, uninterruptible
+from aenv_cli.runtime.tasks import Tally, in_background, step, uninterruptible
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,7 @@ class Sandboxes:
         self._snapshots = snapshots
         self._fleet = fleet
         self._deadlines = Deadlines(lambda id_: in_background(self._expire(id_), f"time sandbox {id_} out"))
+        self.starts = Tally()
         fleet.listeners.append(self._follow_deadline)
 
     def find(self, reference: str) -> Sandbox:
@@ -81,7 +82,11 @@ class Sandboxes:
         self, sandbox: Sandbox, snapshot: Snapshot, event: str, label: str, timeout: int | None = None
     ) -> Sandbox:
         """Put a new machine under a sandbox. A machine that it had goes only once the new one answers."""
-        with self._janitor.pinning(snapshot.id), step(f"start a machine for sandbox {sandbox.id}"):
+        with (
+            self.starts.counting(),
+            self._janitor.pinning(snapshot.id),
+            step(f"start a machine for sandbox {sandbox.id}"),
+        ):
             host = await self._fleet.host()
             host.network.check(sandbox.options.egress)
             # Read again, because its layers may have been merged while we waited.
@@ -135,21 +140,28 @@ class Sandboxes:
 
     @uninterruptible
     async def resume(
-        self, reference: str, *, timeout: int | None = None, cold: bool = False
+        self,
+        reference: str,
+        *,
+        timeout: int | None = None,
+        cold: bool = False,
+        cpus: int = 0,
+        memory_mb: int = 0,
     ) -> tuple[Sandbox, bool]:
         """Return the sandbox, and False if it was running. A crashed one goes back to its last snapshot.
 
-        `cold` boots from the newest disk in place of restoring the memory.
+        `cold` boots from the newest disk in place of restoring the memory. Only a boot takes another size.
         """
+        size = {key: value for key, value in (("cpus", cpus), ("memory_mb", memory_mb)) if value}
         async with self._fleet.locked(reference) as sandbox:
             if sandbox.state == "running":
                 return sandbox, False
-            return await self._resume(sandbox, timeout, cold=cold), True
+            return await self._resume(sandbox, timeout, cold, **size), True
 
-    async def _resume(self, sandbox: Sandbox, timeout: int | None, *, cold: bool = False) -> Sandbox:
+    async def _resume(self, sandbox: Sandbox, timeout: int | None, cold: bool, **size: int) -> Sandbox:
         snapshot = self._snapshots.get(sandbox.snapshot_id)
         if cold or not snapshot.manifest.frozen:
-            snapshot = self._snapshots.add_cold(self.newest_disk(sandbox))
+            snapshot = self._snapshots.add_cold(self.newest_disk(sandbox), **size)
         return await self._run(sandbox, snapshot, "resumed", sandbox.id, timeout)
 
     def newest_disk(self, sandbox: Sandbox) -> Snapshot:
@@ -248,6 +260,11 @@ class Sandboxes:
         async with self._fleet.locked(reference) as sandbox:
             return self._fleet.commit(change(sandbox))
 
+    async def set_options(self, reference: str, **changes: object) -> Sandbox:
+        return await self.update(
+            reference, lambda old: old.but(options=old.options.model_copy(update=changes))
+        )
+
     async def set_deadline(
         self, reference: str, end: datetime | None, *, only_later: bool = False
     ) -> Sandbox:
@@ -291,17 +308,21 @@ class Sandboxes:
     async def _wake(self, sandbox_id: str) -> None:
         async with self._fleet.locked(sandbox_id) as sandbox:
             if sandbox.state == "paused":
-                await self._resume(sandbox, None)
+                await self._resume(sandbox, None, cold=False)
+
+    def plan_retention(self) -> None:
+        for sandbox in self._catalog.sandboxes.by_start(["paused", "crashed"]):
+            self._follow_deadline(sandbox.id, sandbox)
 
     def _follow_deadline(self, sandbox_id: str, sandbox: Sandbox | None) -> None:
-        self._deadlines.plan(sandbox_id, sandbox.end_at if sandbox and sandbox.state == "running" else None)
+        self._deadlines.plan(sandbox_id, sandbox.due_at if sandbox else None)
 
     async def _expire(self, sandbox_id: str) -> None:
         with suppress(NotFound):
             async with self._fleet.locked(sandbox_id) as sandbox:
-                if sandbox.state != "running" or sandbox.end_at is None or sandbox.end_at > now():
+                if sandbox.due_at is None or sandbox.due_at > now():
                     self._follow_deadline(sandbox_id, sandbox)
-                elif sandbox.options.on_timeout == "kill":
+                elif sandbox.state != "running" or sandbox.options.on_timeout == "kill":
                     await self._remove(sandbox)
                 else:
                     self._deadlines.plan(sandbox_id, deadline_in(_PAUSE_RETRY))

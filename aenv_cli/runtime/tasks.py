@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Coroutine, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from aenv_cli.errors import AenvError, Busy, NoSpace
@@ -100,6 +101,25 @@ async def in_thread(work: Callable[[Progress], T], progress: Progress = no_progr
         with suppress(Exception):
             await future
         raise
+
+
+@dataclass
+class Tally:
+    under_way: int = 0
+    succeeded: int = 0
+    failed: int = 0
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        self.under_way += 1
+        try:
+            yield
+            self.succeeded += 1
+        except BaseException:
+            self.failed += 1
+            raise
+        finally:
+            self.under_way -= 1
 
 
 @contextmanager

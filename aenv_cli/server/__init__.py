@@ -1,0 +1,5 @@
+"""The node's HTTP API: E2B's control plane and envd, the proxy, and routes of our own."""
+
+from aenv_cli.server.serving import Listener, run_node
+
+__all__ = ["Listener", "run_node"]

@@ -1,0 +1,89 @@
+"""What every route is given: the node, who is calling, and routers that bound a request's body."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.routing import APIRoute
+from starlette.requests import HTTPConnection
+from starlette.types import Message, Scope
+
+from aenv_cli.errors import LimitExceeded
+from aenv_cli.registry.access import Access
+from aenv_cli.runtime.node import Node
+from aenv_cli.runtime.records import Sandbox
+from aenv_cli.server.idempotency import Idempotent
+
+BODY_LIMIT = 1 << 20
+LOCAL = "aenv.local"
+
+
+@dataclass
+class Service:
+    """The node, and what the server keeps beside it."""
+
+    node: Node
+    # Empty when there is no TCP listener.
+    api_key: str = ""
+    creations: Idempotent[Sandbox] = field(default_factory=Idempotent)
+    stopping: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+def is_local(scope: Scope) -> bool:
+    """Whether the request came over the unix socket, which only the home's owner can open."""
+    return bool(scope.get(LOCAL))
+
+
+def service_of(connection: HTTPConnection) -> Service:
+    service: Service = connection.app.state.service
+    return service
+
+
+async def _node(connection: HTTPConnection) -> Node:
+    return service_of(connection).node
+
+
+NodeDep = Annotated[Node, Depends(_node)]
+
+
+def access_for(request: Request, lent: Access | None = None) -> Access:
+    """Return what a transfer may use. Only the connection, never the body, opens the host's own paths."""
+    lent = lent or Access()
+    mirror = lent.mirror or service_of(request).node.settings.registry_mirror
+    return lent.model_copy(update={"local_paths": is_local(request.scope), "mirror": mirror})
+
+
+def limited(request: Request, limit: int = BODY_LIMIT) -> Request:
+    """Return the request with a body that refuses to grow past `limit`."""
+    too_large = LimitExceeded(f"the request's body is over the limit of {limit >> 10} KiB")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > limit:
+        raise too_large
+    received = 0
+
+    async def receive() -> Message:
+        nonlocal received
+        message = await request.receive()
+        received += len(message.get("body", b""))
+        if received > limit:
+            raise too_large
+        return message
+
+    return Request(request.scope, receive)
+
+
+class _Route(APIRoute):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        # E2B's clients fail on a null where they expect no key.
+        super().__init__(*args, **{**options, "response_model_exclude_unset": True})
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        # A route without a body model streams the body itself, or ignores it.
+        return (lambda request: handle(limited(request))) if self.body_field else handle
+
+
+def api_router(tag: str, prefix: str = "") -> APIRouter:
+    return APIRouter(prefix=prefix, tags=[tag], route_class=_Route)

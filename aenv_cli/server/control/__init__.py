@@ -1,0 +1,9 @@
+"""E2B's control plane, in both of its generations, and AgentENV's additions to it."""
+
+from aenv_cli.server.control import creation, lifecycle, listing, nodes, snapshots, telemetry, unsupported
+
+routers = [
+    module.router for module in (creation, telemetry, listing, lifecycle, snapshots, nodes, unsupported)
+]
+
+__all__ = ["routers"]

@@ -1,0 +1,88 @@
+"""The node's health, and AgentENV's view of nodes."""
+
+import platform
+import shutil
+import socket
+from collections.abc import Iterable
+
+import psutil
+
+from aenv_cli import __version__
+from aenv_cli.errors import NotFound
+from aenv_cli.runtime.node import Node
+from aenv_cli.runtime.records import Sandbox
+from aenv_cli.runtime.vmm.host import cpu_info
+from aenv_cli.server.context import NodeDep, api_router
+
+router = api_router("nodes")
+
+
+def _allocated(sandboxes: Iterable[Sandbox]) -> tuple[int, int, int]:
+    count = cpus = memory = 0
+    for sandbox in sandboxes:
+        count, cpus, memory = count + 1, cpus + sandbox.cpus, memory + (sandbox.memory_mb << 20)
+    return count, cpus, memory
+
+
+def _disk(node: Node) -> dict[str, object]:
+    mounts = [
+        one for one in psutil.disk_partitions(all=True) if node.home.root.is_relative_to(one.mountpoint)
+    ]
+    mount, usage = max(mounts, key=lambda one: len(one.mountpoint)), shutil.disk_usage(node.home.root)
+    names = {"mountPoint": mount.mountpoint, "device": mount.device, "filesystemType": mount.fstype}
+    return {**names, "usedBytes": usage.used, "totalBytes": usage.total}
+
+
+def describe(node: Node) -> dict[str, object]:
+    running, cpus, memory = _allocated(node.catalog.sandboxes.by_start(["running"]))
+    paused, paused_cpus, paused_memory = _allocated(node.catalog.sandboxes.by_start(["paused"]))
+    ram, cpu, starts = psutil.virtual_memory(), cpu_info(), node.sandboxes.starts
+    return {
+        "id": node.id,
+        "serviceInstanceID": node.instance_id,
+        "clusterID": node.id,
+        "hostname": socket.gethostname(),
+        "version": __version__,
+        "commit": "",
+        "status": "ready",
+        "sandboxCount": running,
+        "sandboxPausedCount": paused,
+        "sandboxStartingCount": starts.under_way,
+        "createSuccesses": starts.succeeded,
+        "createFails": starts.failed,
+        "machineInfo": {
+            "cpuFamily": cpu.get("cpu family", ""),
+            "cpuModel": cpu.get("model", ""),
+            "cpuModelName": cpu.get("model name", ""),
+            "cpuArchitecture": platform.machine(),
+        },
+        "metrics": {
+            "allocatedCPU": cpus,
+            "allocatedMemoryBytes": memory,
+            "pausedAllocatedCPU": paused_cpus,
+            "pausedAllocatedMemoryBytes": paused_memory,
+            "cpuCount": psutil.cpu_count(),
+            "cpuPercent": round(psutil.cpu_percent()),
+            "memoryUsedBytes": ram.total - ram.available,
+            "memoryTotalBytes": ram.total,
+            "disks": [_disk(node)],
+        },
+    }
+
+
+@router.get("/health", status_code=204)
+async def health() -> None:
+    """The only route that needs no key."""
+
+
+@router.get("/nodes")
+async def list_nodes(node: NodeDep) -> list[dict[str, object]]:
+    return [describe(node)]
+
+
+@router.get("/nodes/{node_id}")
+async def get_node(node_id: str, node: NodeDep) -> dict[str, object]:
+    if node_id != node.id:
+        raise NotFound(f"no node {node_id!r}", hint="GET /nodes lists them")
+    templates = [snapshot.id for snapshot in node.catalog.snapshots.newest_first(["template"])]
+    return describe(node) | {"cachedBuilds": templates}

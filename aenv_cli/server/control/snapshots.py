@@ -1,0 +1,50 @@
+"""Taking and listing snapshots. One is deleted as a template is."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+from fastapi import Query, Response
+
+from aenv_cli.runtime.records import Snapshot
+from aenv_cli.server.context import NodeDep, api_router
+from aenv_cli.server.control.paging import PAGE_LIMIT, Limit, NextToken, cursor_of, page
+from aenv_cli.server.control.references import catalog_name
+from aenv_cli.server.views import SnapshotInfo, Text, Wire, info_of
+
+router = api_router("snapshots")
+
+
+class NewSnapshot(Wire):
+    name: Text | None = None
+    memory: bool | None = None
+
+
+@router.post("/sandboxes/{sandbox_id}/snapshots", status_code=201)
+async def create(sandbox_id: str, node: NodeDep, body: NewSnapshot | None = None) -> SnapshotInfo:
+    body = body or NewSnapshot()
+    name = catalog_name(body.name or "")
+    return info_of(await node.sandboxes.snapshot(sandbox_id, name=name, memory=body.memory is not False))
+
+
+@router.get("/snapshots")
+async def list_snapshots(
+    node: NodeDep,
+    response: Response,
+    sandbox_id: Annotated[str, Query(alias="sandboxID")] = "",
+    name: str = "",
+    limit: Limit = PAGE_LIMIT,
+    next_token: NextToken = "",
+) -> list[SnapshotInfo]:
+    table = node.catalog.snapshots
+    rows: Iterable[Snapshot] = table.newest_first(["snapshot"], before=cursor_of(next_token))
+    if name:
+        named = table.named(catalog_name(name)) or table.get(name)
+        rows = [named] if named and named.kind == "snapshot" else []
+    if sandbox_id:
+        rows = (row for row in rows if row.sandbox_id == sandbox_id)
+    return [info_of(row) for row in page(rows, limit, response, lambda row: (row.manifest.created, row.id))]
+
+
+@router.get("/snapshots/{reference:path}")
+async def get(reference: str, node: NodeDep) -> SnapshotInfo:
+    return info_of(node.snapshots.find(catalog_name(reference)))

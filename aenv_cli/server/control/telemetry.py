@@ -1,0 +1,5 @@
+"""Sandboxes' metrics and logs."""
+
+from aenv_cli.server.context import api_router
+
+router = api_router("telemetry")

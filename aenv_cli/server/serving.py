@@ -1,0 +1,143 @@
+"""Running a node: its sockets, its signals and its clean stop."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import socket
+import ssl
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvicorn
+import uvloop
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from aenv_cli.config import Home, Settings
+from aenv_cli.errors import InvalidInput
+from aenv_cli.files import socket_address
+from aenv_cli.runtime.node import Node
+from aenv_cli.server.app import create_app
+from aenv_cli.server.context import LOCAL, Service
+from aenv_cli.server.logs import log_to_stderr
+
+log = logging.getLogger(__name__)
+
+# Streams that are still open at a stop are cut after this, and their processes are paused with the rest.
+_GRACE_SECONDS = 2
+# Longer than clients keep an idle connection, so that none sends a request into one that we are closing.
+_KEEP_ALIVE_SECONDS = 620
+_BACKLOG = 4096
+
+
+@dataclass(frozen=True)
+class Listener:
+    """A TCP address to serve on, beside the unix socket. Port 0 takes a free one."""
+
+    host: str
+    port: int
+    api_key: str
+    certificate: Path | None = None
+    private_key: Path | None = None
+
+
+def run_node(
+    home: Home,
+    settings: Settings,
+    listener: Listener | None = None,
+    *,
+    on_ready: Callable[[int], None] = lambda port: None,
+) -> None:
+    """Serve until SIGTERM, SIGINT or a request to stop. `on_ready` gets the TCP port, or 0."""
+    log_to_stderr()
+    uvloop.run(_serve(home, settings, listener, on_ready))
+
+
+async def _serve(
+    home: Home, settings: Settings, listener: Listener | None, on_ready: Callable[[int], None]
+) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        tcp = stack.enter_context(_listen_on_tcp(listener)) if listener else None
+        node = await stack.enter_async_context(Node.open(home, settings))
+        service = Service(node, listener.api_key if listener else "")
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, service.stopping.set)
+        app = create_app(service)
+        servers = [(_Server(_marked_local(app), service), stack.enter_context(_listen_on_unix(home.socket)))]
+        if listener and tcp:
+            servers.append((_Server(app, service, listener), tcp))
+        # What was imported never becomes garbage, and walking it would stall a request now and then.
+        gc.freeze()
+        log.info("the node listens on %s", home.socket)
+        on_ready(tcp.getsockname()[1] if tcp else 0)
+        await asyncio.gather(*(server.serve([sock]) for server, sock in servers))
+    log.info("the node has stopped")
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, service: Service, listener: Listener | None = None) -> None:
+        config = uvicorn.Config(
+            app,
+            interface="asgi3",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            date_header=False,
+            proxy_headers=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+            ssl_certfile=listener.certificate if listener else None,
+            ssl_keyfile=listener.private_key if listener else None,
+        )
+        try:
+            config.load()
+        except (OSError, ssl.SSLError) as error:
+            raise InvalidInput(
+                f"cannot load the TLS certificate and key: {error.strerror}", hint="give both as PEM files"
+            ) from None
+        super().__init__(config)
+        self._stopping = service.stopping
+
+    async def main_loop(self) -> None:
+        await self._stopping.wait()  # uvicorn's own loop wakes ten times a second.
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+def _marked_local(app: ASGIApp) -> ASGIApp:
+    async def local(scope: Scope, receive: Receive, send: Send) -> None:
+        scope[LOCAL] = True
+        await app(scope, receive, send)
+
+    return local
+
+
+@contextlib.contextmanager
+def _listen_on_unix(path: Path) -> Iterator[socket.socket]:
+    path.unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX) as sock:
+        with socket_address(path) as address:
+            sock.bind(address)
+        try:
+            path.chmod(0o600)
+            sock.listen(_BACKLOG)
+            yield sock
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _listen_on_tcp(listener: Listener) -> socket.socket:
+    family = socket.AF_INET6 if ":" in listener.host else socket.AF_INET
+    try:
+        return socket.create_server((listener.host, listener.port), family=family, backlog=_BACKLOG)
+    except (OSError, OverflowError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InvalidInput(
+            f"cannot listen on {listener.host}:{listener.port}: {cause}", hint="choose another with --listen"
+        ) from None

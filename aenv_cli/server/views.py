@@ -1,0 +1,196 @@
+"""Sandboxes and snapshots in E2B's shapes, with a few fields of our own."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, JsonValue
+from pydantic.alias_generators import to_camel
+
+from aenv_cli.runtime.records import Sandbox, Snapshot
+
+ENVD_VERSION = "0.6.13"
+# E2B has no way to say that a sandbox never times out.
+NEVER = datetime(9999, 1, 1, tzinfo=UTC)
+
+
+def _wire_name(field: str) -> str:
+    name = to_camel(field)
+    return name[:-2] + name[-2:].upper() if name.endswith(("Id", "Mb")) else name
+
+
+class Wire(BaseModel):
+    """A JSON body. `sandbox_id` is `sandboxID` on the wire, and `memory_mb` is `memoryMB`."""
+
+    model_config = ConfigDict(alias_generator=_wire_name, populate_by_name=True)
+
+
+def _storable(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("the text holds a NUL character")
+    text.encode()  # Refuses half of a surrogate pair.
+    return text
+
+
+def _variables(env: dict[str, str]) -> dict[str, str]:
+    for name in env:
+        if not name or "=" in name:
+            raise ValueError(f"{name!r} cannot name a variable")
+    return env
+
+
+Text = Annotated[str, AfterValidator(_storable)]
+Variables = Annotated[dict[Text, Text], AfterValidator(_variables)]
+
+
+class Connection(Wire):
+    template_id: str
+    sandbox_id: str
+    client_id: str
+    envd_version: str
+    alias: str | None = None
+    envd_access_token: str | None = None
+    traffic_access_token: str | None = None
+    domain: str | None = None
+    warnings: list[str] | None = None
+
+
+class Lifecycle(Wire):
+    on_timeout: Literal["kill", "pause"]
+    auto_resume: bool
+
+
+class Listed(Wire):
+    template_id: str
+    sandbox_id: str
+    client_id: str
+    started_at: datetime
+    end_at: datetime
+    cpu_count: int
+    memory_mb: int
+    disk_size_mb: int
+    state: Literal["running", "paused", "crashed"]
+    envd_version: str
+    paused_retention_seconds: int | None
+    expires_at: datetime | None
+    metadata: dict[str, str]
+    alias: str | None = None
+    name: str | None = None
+    created_at: datetime | None = None
+    parent_id: str | None = None
+    forked_from: str | None = None
+    crash_reason: str | None = None
+
+
+class Detail(Listed):
+    envd_access_token: str | None = None
+    domain: str | None = None
+    allow_internet_access: bool | None = None
+    network: JsonValue = None
+    lifecycle: Lifecycle | None = None
+    pause_mode: Literal["full", "filesystem"] | None = None
+    durable: bool | None = None
+    warnings: list[str] | None = None
+
+
+class SnapshotInfo(Wire):
+    snapshot_id: str
+    names: list[str]
+    kind: str
+    cpu_count: int
+    memory_mb: int
+    disk_size_mb: int
+    created_at: datetime
+    updated_at: datetime
+    size_bytes: int
+    durable: bool
+    has_memory: bool
+    sandbox_id: str | None = None
+    parent_id: str | None = None
+    image: str | None = None
+
+
+def _present(**fields: object) -> dict[str, object]:
+    """Keep the fields that have a value. Routes leave the others out of the JSON."""
+    return {key: value for key, value in fields.items() if value not in (None, "", [])}
+
+
+def connection_of(sandbox: Sandbox, domain: str) -> Connection:
+    optional = _present(
+        alias=sandbox.template_name,
+        envd_access_token=sandbox.access_token,
+        traffic_access_token=sandbox.traffic_token,
+        domain=domain,
+        warnings=list(sandbox.warnings),
+    )
+    identity = {"template_id": sandbox.template_id, "sandbox_id": sandbox.id}
+    return Connection.model_validate(
+        {**identity, "client_id": "aenv", "envd_version": ENVD_VERSION, **optional}
+    )
+
+
+def _listed_fields(sandbox: Sandbox, show_crashed: bool) -> dict[str, object]:
+    return {
+        "template_id": sandbox.template_id,
+        "sandbox_id": sandbox.id,
+        "client_id": "aenv",
+        "started_at": sandbox.started_at,
+        "end_at": sandbox.end_at or NEVER,
+        "cpu_count": sandbox.cpus,
+        "memory_mb": sandbox.memory_mb,
+        "disk_size_mb": sandbox.disk_mb,
+        "state": "paused" if sandbox.state == "crashed" and not show_crashed else sandbox.state,
+        "envd_version": ENVD_VERSION,
+        "paused_retention_seconds": sandbox.options.paused_retention,
+        "expires_at": None if sandbox.state == "running" else sandbox.due_at,
+        "metadata": sandbox.options.metadata,
+        "created_at": sandbox.created_at,
+    } | _present(
+        alias=sandbox.template_name,
+        name=sandbox.options.name,
+        parent_id=sandbox.parent_id,
+        forked_from=sandbox.forked_from,
+        crash_reason=sandbox.crash_reason,
+    )
+
+
+def listed_of(sandbox: Sandbox, *, show_crashed: bool = False) -> Listed:
+    """E2B's clients know two states. To them a crashed sandbox is paused, with a `crashReason`."""
+    return Listed.model_validate(_listed_fields(sandbox, show_crashed))
+
+
+def detail_of(sandbox: Sandbox, last: Snapshot, domain: str, *, show_crashed: bool = False) -> Detail:
+    """`last` is the snapshot that the sandbox would resume from."""
+    options = sandbox.options
+    lifecycle = Lifecycle(
+        on_timeout="kill" if options.on_timeout == "kill" else "pause", auto_resume=options.auto_resume
+    )
+    paused = {"pause_mode": "full" if last.manifest.frozen else "filesystem", "durable": last.durable}
+    optional = _present(
+        envd_access_token=sandbox.access_token,
+        domain=domain,
+        allow_internet_access=options.extra.get("allowInternetAccess"),
+        network=options.extra.get("network"),
+        lifecycle=lifecycle,
+        warnings=list(sandbox.warnings),
+        **(paused if sandbox.state == "paused" else {}),
+    )
+    return Detail.model_validate(_listed_fields(sandbox, show_crashed) | optional)
+
+
+def info_of(snapshot: Snapshot) -> SnapshotInfo:
+    manifest = snapshot.manifest
+    required = {
+        "snapshot_id": snapshot.id,
+        "names": list(snapshot.names),
+        "kind": snapshot.kind,
+        "cpu_count": manifest.cpus,
+        "memory_mb": manifest.memory_mb,
+        "disk_size_mb": manifest.disk.size >> 20,
+        "created_at": manifest.created,
+        "updated_at": manifest.created,
+        "size_bytes": snapshot.size,
+        "durable": snapshot.durable,
+        "has_memory": manifest.frozen is not None,
+    }
+    optional = _present(sandbox_id=snapshot.sandbox_id, parent_id=manifest.parent, image=manifest.image)
+    return SnapshotInfo.model_validate(required | optional)
