@@ -5,6 +5,8 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from aenv_cli.errors import InvalidInput
 from aenv_cli.overlaybd.index import Index, ints
 from aenv_cli.overlaybd.layer import Layer
@@ -89,7 +91,9 @@ class Chain:
             try:
                 os.ftruncate(image.fileno(), self.size)
                 for offset, view in self.pieces():
-                    write_all(image.fileno(), offset, view)
+                    # Upstream's layers store hundreds of megabytes of zeros as data.
+                    if np.frombuffer(view, np.uint8).any():
+                        write_all(image.fileno(), offset, view)
             except BaseException:
                 path.unlink()
                 raise

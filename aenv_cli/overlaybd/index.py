@@ -64,6 +64,9 @@ class Index:
     def is_disjoint(self) -> bool:
         return bool(np.all(self.ends[:-1] <= self.starts[1:]))
 
+    def equals(self, other: "Index") -> bool:
+        return all(map(np.array_equal, self._columns, other._columns))
+
     def tagged(self, tag: int) -> "Index":
         return Index(self.starts, self.ends, self.positions, np.full(len(self), tag, np.int64))
 

@@ -2,6 +2,7 @@
 
 import re
 import tarfile
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -19,11 +20,12 @@ class Layer:
     """An immutable layer. `uuid` and `parent_uuid` are empty where the file has none.
 
     Where the source has a `read_into(offset, view)`, data is read through that, without a copy.
+    `unwrapped` says that the source is a plain LSMT file, which spares a look at its start.
     """
 
-    def __init__(self, source: BlobSource, *, name: str = "") -> None:
+    def __init__(self, source: BlobSource, *, name: str = "", unwrapped: bool = False) -> None:
         try:
-            self.source = unwrap(source)
+            self.source = source if unwrapped else unwrap(source)
             header, self.index = lsmt.read_ending(self.source)
         except (CorruptData, Incompatible, LimitExceeded, Unsupported) as error:
             subject = f"layer {name}" if name else "the layer"
@@ -38,9 +40,11 @@ class Layer:
 
     @classmethod
     def open(cls, path: Path) -> Self:
+        """Open a local file, which is closed by `close` or with the layer's last reference."""
         with ExitStack() as stack:
             layer = cls(stack.enter_context(FileSource(path)), name=str(path))
             layer._owned = stack.pop_all()
+        weakref.finalize(layer, layer._owned.close)
         return layer
 
     @property

@@ -51,11 +51,11 @@ class Window:
 
     def __init__(self, source: BlobSource, start: int, size: int) -> None:
         self._source = source
-        self._start = start
+        self.start = start
         self.size = size
 
     def read_at(self, offset: int, length: int) -> bytes:
-        return self._source.read_at(self._start + offset, min(length, self.size - offset))
+        return self._source.read_at(self.start + offset, min(length, self.size - offset))
 
 
 def read_exactly(source: BlobSource, offset: int, length: int) -> bytes:

@@ -1,6 +1,7 @@
 import asyncio
 import inspect
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,13 @@ from aenv_cli.runtime.storage import Storage
 from tests.support.layers import write_layer
 
 MIB = 1 << 20
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 class Host:

@@ -17,8 +17,8 @@ from aenv_cli.registry.manifest import Volume
 from aenv_cli.runtime.storage import open_chain, recover_disks
 from aenv_cli.runtime.storage.attachments import MAX_IDLE_MEMORIES
 from aenv_cli.runtime.storage.chains import MAX_KEPT_CHAINS
+from tests.storage.conftest import MIB, eventually
 
-MIB = 1 << 20
 A, B, C, ZERO = (bytes([value]) * 4096 for value in b"abc\0")
 
 
@@ -36,13 +36,6 @@ def punch(path, offset, length, mode="--punch-hole"):
 def content(host, volume):
     with open_chain(volume, layers_dir=host.store.root, remotes_dir=host.root / "remotes") as chain:
         return chain.read_at(0, volume.size)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_a_disk_goes_on_after_a_seal_and_forks_share_no_writes(host):

@@ -1,9 +1,11 @@
 """Small layers for tests."""
 
+import io
+import tarfile
 from pathlib import Path
 from uuid import uuid4
 
-from aenv_cli.overlaybd import LayerWriter
+from aenv_cli.overlaybd import Layer, LayerWriter, export_layer
 
 
 class MemorySource:
@@ -22,3 +24,18 @@ def write_layer(folder: Path, size: int, ranges: dict[int, bytes]) -> Path:
         for offset, data in ranges.items():
             writer.add(offset, data)
     return path
+
+
+def in_tar(blob: bytes) -> bytes:
+    """Wrap a layer as upstream's tools do for a registry, with a pax header."""
+    member = tarfile.TarInfo("overlaybd.commit")
+    member.size, member.pax_headers = len(blob), {"size": str(len(blob))}
+    with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w", format=tarfile.PAX_FORMAT) as tar:
+        tar.addfile(member, io.BytesIO(blob))
+    return archive.getvalue()
+
+
+def exported(path: Path, **options) -> bytes:
+    with Layer.open(path) as layer:
+        export_layer(layer, blob := io.BytesIO(), **options)
+    return blob.getvalue()

@@ -2,6 +2,7 @@
 
 from aenv_cli.runtime.storage.chains import open_chain
 from aenv_cli.runtime.storage.client import Storage
+from aenv_cli.runtime.storage.protocol import Stats
 from aenv_cli.runtime.storage.recovery import recover_disks
 
-__all__ = ["Storage", "open_chain", "recover_disks"]
+__all__ = ["Stats", "Storage", "open_chain", "recover_disks"]

@@ -96,8 +96,7 @@ class Attachments:
     def sweep(self) -> None:
         """Let go of what is kept only for reuse, and holds a deleted layer's space."""
         self._chains.forget_moved()
-        has = self._chains.store.has
-        self._retire_memories(lambda idle: [volume for volume in idle if not all(map(has, volume.layers))])
+        self._retire_memories(lambda idle: list(filter(self._is_stale, idle)))
 
     def close(self) -> None:
         for name, file in self._named.copy().items():
@@ -105,6 +104,9 @@ class Attachments:
                 file.device.close(keep_writes=True)
             except AenvError as error:
                 log.error("%s: %s", name, error)
+
+    def _is_stale(self, memory: Volume) -> bool:
+        return not self._chains.is_current(memory.layers, self._memories[memory].device.chain)
 
     def _check_new(self, name: str, volume: Volume) -> None:
         if name in self._named:

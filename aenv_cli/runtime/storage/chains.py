@@ -5,26 +5,35 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from aenv_cli.errors import NotFound
-from aenv_cli.overlaybd import Chain, FileSource, Layer
+from aenv_cli.overlaybd import Chain, Layer
 from aenv_cli.registry.layers import LayerStore
 from aenv_cli.registry.manifest import Volume
+from aenv_cli.registry.remote import Remotes
+from aenv_cli.runtime.storage.cache import MemoryCache
+from aenv_cli.runtime.storage.fetcher import Fetcher
+from aenv_cli.runtime.storage.lazy import LazyBlob
 
 MAX_KEPT_CHAINS = 128
 MAX_KEPT_MAPPINGS = 1 << 20
 MAX_KEPT_LAYERS = 4096
+PARALLEL_OPENS = 32
 
 
 class Chains:
     """A layer is opened once, and closed when no chain refers to it: a read in flight keeps it open."""
 
-    def __init__(self, store: LayerStore) -> None:
+    def __init__(self, store: LayerStore, fetcher: Fetcher) -> None:
         self.store = store
+        self._fetcher = fetcher
         self._lock = threading.Lock()
         self._layers: weakref.WeakValueDictionary[str, Layer] = weakref.WeakValueDictionary()
+        self._remote: weakref.WeakSet[Layer] = weakref.WeakSet()
+        self._opening: dict[str, Future[Layer]] = {}
         self._recent: OrderedDict[tuple[str, ...], Chain] = OrderedDict()
         self._max_layers = min(MAX_KEPT_LAYERS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
 
@@ -35,24 +44,38 @@ class Chains:
         if base and len(base.layers) == len(ids) and base.size == volume.size:
             return base
         added = ids[len(base.layers) if base else 0 :]
-        chain = Chain([self._layer(layer) for layer in added], volume.size, base=base)
+        chain = Chain(self._open_all(added), volume.size, base=base)
         with self._lock:
             self._recent[ids] = chain
             while len(self._recent) > 1 and self._keeps_too_much():
                 self._recent.popitem(last=False)
         return chain
 
-    def forget_moved(self) -> set[str]:
-        """Let go of the layers whose files were deleted, so that their space is freed. Return their IDs."""
+    def is_current(self, ids: tuple[str, ...], chain: Chain) -> bool:
+        """Tell whether opening a chain anew would give the same layers."""
+        return all(self._layers.get(one) is layer for one, layer in zip(ids, chain.layers, strict=True))
+
+    def forget_moved(self) -> None:
+        """Let go of deleted layers, which frees their space, and of remote ones that are local now."""
         with self._lock:
-            opened = list(self._layers)
-        moved = {layer for layer in opened if not self.store.path(layer).exists()}
+            opened = list(self._layers.items())
+        moved = {layer_id: layer for layer_id, layer in opened if self._has_moved(layer_id, layer)}
         with self._lock:
-            for layer in moved:
-                self._layers.pop(layer, None)
-            for ids in [ids for ids in self._recent if not all(map(self._layers.__contains__, ids))]:
+            for layer_id in moved:
+                self._layers.pop(layer_id, None)
+            stale = {ids: chain for ids, chain in self._recent.items() if not self.is_current(ids, chain)}
+            # Closing a deleted file takes long, and happens when `stale` goes, outside the lock.
+            for ids in stale:
                 del self._recent[ids]
-        return moved
+        for layer_id, layer in moved.items():
+            if isinstance(layer.source, LazyBlob) and (local := self._open_local(layer_id)):
+                # Chains in use hold positions in the remote copy, which a download of it keeps.
+                layer.source.local = local if local.index.equals(layer.index) else None
+
+    def _has_moved(self, layer_id: str, layer: Layer) -> bool:
+        if self.store.path(layer_id).exists():
+            return layer in self._remote
+        return layer not in self._remote or not self.store.has(layer_id)
 
     def _longest_known(self, ids: tuple[str, ...]) -> Chain | None:
         with self._lock:
@@ -71,30 +94,48 @@ class Chains:
             or sum(len(chain.index) for chain in self._recent.values()) > MAX_KEPT_MAPPINGS
         )
 
-    def _layer(self, layer_id: str) -> Layer:
-        if layer := self._layers.get(layer_id):
-            return layer
-        layer = _open_local(self.store, layer_id)
+    def _open_all(self, ids: tuple[str, ...]) -> list[Layer]:
+        layers = {one: layer for one in ids if (layer := self._layers.get(one) or self._open_local(one))}
+        if remote := [one for one in ids if one not in layers]:
+            with ThreadPoolExecutor(PARALLEL_OPENS, "open") as pool:
+                layers.update(zip(remote, pool.map(self._open_remote, remote), strict=True))
+        return [layers[one] for one in ids]
+
+    def _open_local(self, layer_id: str) -> Layer | None:
+        with suppress(NotFound):
+            layer = Layer.open(self.store.path(layer_id))
+            with self._lock:
+                return self._layers.setdefault(layer_id, layer)
+        return None
+
+    def _open_remote(self, layer_id: str) -> Layer:
+        ours: Future[Layer] = Future()
         with self._lock:
-            return self._layers.setdefault(layer_id, layer)
-
-
-def _open_local(store: LayerStore, layer_id: str) -> Layer:
-    with ExitStack() as undo:
-        try:
-            file = undo.enter_context(FileSource(store.path(layer_id)))
-        except NotFound:
-            raise NotFound(f"layer {layer_id} is missing", hint="pull its image or snapshot again") from None
-        layer = Layer(file, name=layer_id)
-        weakref.finalize(layer, undo.pop_all().close)
-    return layer
+            if known := self._layers.get(layer_id):
+                return known
+            opening = self._opening.setdefault(layer_id, ours)
+        if opening is ours:
+            try:
+                ours.set_result(self._fetcher.open(layer_id))
+            except Exception as error:
+                ours.set_exception(error)
+            with self._lock:
+                del self._opening[layer_id]
+                self._layers[layer_id] = ours.result()
+                self._remote.add(ours.result())
+        return opening.result()
 
 
 @contextmanager
 def open_chain(volume: Volume, *, layers_dir: Path, remotes_dir: Path) -> Iterator[Chain]:
-    """Read a volume without the storage process. It blocks: call it in a thread."""
-    with ExitStack() as stack:
-        store = LayerStore(layers_dir)
-        yield Chain(
-            [stack.enter_context(Layer.open(store.path(layer))) for layer in volume.layers], volume.size
-        )
+    """Read a volume's local and remote layers without the storage process. It blocks: use a thread.
+
+    The chain's `layers` serve `compact` and `export_layer`.
+    """
+    store = LayerStore(layers_dir)
+    chain = Chains(store, Fetcher(store, Remotes(remotes_dir), MemoryCache())).get(volume)
+    try:
+        yield chain
+    finally:
+        for layer in chain.layers:
+            layer.close()

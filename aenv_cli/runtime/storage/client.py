@@ -18,7 +18,8 @@ from aenv_cli.files import socket_address
 from aenv_cli.registry.manifest import Volume
 from aenv_cli.runtime.storage import protocol
 from aenv_cli.runtime.storage.mount import clear_dead_mount
-from aenv_cli.runtime.storage.protocol import Message, Options
+from aenv_cli.runtime.storage.protocol import Message, Options, Stats
+from aenv_cli.runtime.storage.recording import MAX_RANGES
 
 START_SECONDS = 60
 STOP_SECONDS = 10
@@ -134,6 +135,20 @@ class Storage:
     async def recorded(self, name: str) -> list[tuple[int, int]]:
         """End the recording, and return the offset and length of each range read, in ascending order."""
         return [(offset, length) for offset, length in await self._call("recorded", name=name)]
+
+    async def prefetch(self, volume: Volume, ranges: Sequence[tuple[int, int]]) -> None:
+        """Fetch a volume's indexes, and those of the ranges that are neither local nor cached.
+
+        Reads that come meanwhile share its requests, so it may run beside a restore.
+        """
+        await self._call("prefetch", volume=volume, ranges=ranges[:MAX_RANGES])
+
+    async def stats(self) -> Stats:
+        return Stats(**await self._call("stats"))
+
+    async def prune_cache(self) -> int:
+        """Let go of all that is kept of deleted layers, and return how many cached bytes that freed."""
+        return int(await self._call("prune_cache"))
 
     async def close(self) -> None:
         """Drop the connection. The process goes on."""

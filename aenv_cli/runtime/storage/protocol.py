@@ -29,6 +29,14 @@ class Options(Record):
     cache_bytes: int
 
 
+class Stats(Record):
+    cache_bytes: int
+    cache_limit: int
+    # From registries and stores, since the process started.
+    fetched_bytes: int
+    requests: int
+
+
 def encode(message: Message) -> bytes:
     return json.dumps(message, separators=(",", ":"), default=_plain).encode() + b"\n"
 

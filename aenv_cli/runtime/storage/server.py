@@ -18,12 +18,16 @@ from aenv_cli.files import socket_address
 from aenv_cli.overlaybd.source import file_errors
 from aenv_cli.registry.layers import LayerStore
 from aenv_cli.registry.manifest import Volume
+from aenv_cli.registry.remote import Remotes
 from aenv_cli.runtime.storage import protocol
 from aenv_cli.runtime.storage.attachments import Attachments
+from aenv_cli.runtime.storage.cache import DiskCache
 from aenv_cli.runtime.storage.chains import Chains
 from aenv_cli.runtime.storage.control import Control
+from aenv_cli.runtime.storage.fetcher import Fetcher
 from aenv_cli.runtime.storage.fuse import FuseServer
-from aenv_cli.runtime.storage.protocol import Message, Options
+from aenv_cli.runtime.storage.prefetch import prefetch
+from aenv_cli.runtime.storage.protocol import Message, Options, Stats
 from aenv_cli.runtime.storage.recovery import own_workspace
 
 log = logging.getLogger(__name__)
@@ -38,7 +42,10 @@ class Server:
     def __init__(self, options: Options, stack: ExitStack) -> None:
         self._stopping = threading.Event()
         stack.enter_context(_take_lock(options.run_dir / "storage.lock"))
-        chains = Chains(LayerStore(options.layers_dir))
+        store = LayerStore(options.layers_dir)
+        self._cache = DiskCache(options.cache_dir, options.cache_bytes)
+        self._fetcher = Fetcher(store, Remotes(options.remotes_dir), self._cache)
+        self._chains = chains = Chains(store, self._fetcher)
         workspace = stack.enter_context(own_workspace(options.layers_dir))
         fuse = FuseServer(options.run_dir / protocol.MOUNT_NAME, on_unmounted=self.stop)
         stack.callback(fuse.close)
@@ -55,6 +62,9 @@ class Server:
             "detach": attachments.detach,
             "record": attachments.record,
             "recorded": attachments.recorded,
+            "prefetch": self._prefetch,
+            "stats": self._stats,
+            "prune_cache": self._prune_cache,
         }
         self._control.listen(_listen(options.run_dir / protocol.SOCKET_NAME, stack))
 
@@ -74,7 +84,26 @@ class Server:
         self._stopping.set()
 
     def _hello(self, cache_bytes: int, **_: object) -> Message:
+        self._cache.resize(cache_bytes)
         return {"version": protocol.VERSION, "pid": os.getpid()}
+
+    def _prefetch(self, volume: Volume, ranges: list[list[int]]) -> None:
+        # More than this would push its own beginning out of the cache.
+        prefetch(self._chains.get(volume), ranges, max_bytes=self._cache.limit // 2)
+
+    def _stats(self) -> Stats:
+        return Stats(
+            cache_bytes=self._cache.size,
+            cache_limit=self._cache.limit,
+            fetched_bytes=self._fetcher.fetched_bytes,
+            requests=self._fetcher.requests,
+        )
+
+    def _prune_cache(self) -> int:
+        before = self._cache.size
+        self._attachments.sweep()
+        self._fetcher.drop_unreferenced()
+        return max(0, before - self._cache.size)
 
     def _volumes(self) -> dict[str, Volume]:
         self._control.settle()
