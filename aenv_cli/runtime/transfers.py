@@ -19,6 +19,9 @@ from aenv_cli.runtime.records import Snapshot
 from aenv_cli.runtime.snapshots import Snapshots
 from aenv_cli.runtime.tasks import in_thread, step
 
+# For the store that the node's own settings name, with the node's own environment.
+NODE_ACCESS = Access(local_paths=True)
+
 
 class Transfers:
     def __init__(

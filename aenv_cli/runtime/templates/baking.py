@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from aenv_cli.errors import AenvError, GuestUnresponsive, InvalidInput
+from aenv_cli.errors import AenvError, InvalidInput
 from aenv_cli.registry.manifest import Manifest
-from aenv_cli.runtime.agent import Process
+from aenv_cli.runtime.agent import GuestFileError, PortClosed, Process
 from aenv_cli.runtime.guest import Guest
 from aenv_cli.runtime.host import Host
 from aenv_cli.runtime.instance import Capture, Instance
@@ -42,7 +42,8 @@ async def bake(
 async def _warm_up(guest: Guest) -> None:
     """Bring the shell into the guest's page cache, which all sandboxes then share. An image may have none."""
     if guest.config.workdir:
-        await guest.make_folders(guest.config.workdir)  # As Docker does.
+        with contextlib.suppress(GuestFileError):  # Docker makes it where it is missing.
+            await guest.agent.files.mkdir(guest.config.workdir, parents=True)
     with contextlib.suppress(AenvError, TimeoutError):
         async with asyncio.timeout(_WARM_UP_TIMEOUT):
             await guest.agent.run(guest.command(["/bin/sh", "-c", ":"]))
@@ -72,15 +73,13 @@ async def start_services(guest: Guest, start_cmd: str, ready_cmd: str, readiness
 
 
 async def _until_ready(guest: Guest, ready_cmd: str, port: int) -> None:
-    while ready_cmd and (await guest.agent.run(guest.command(guest.shell(ready_cmd)))).status:
+    while ready_cmd and (await guest.agent.run(guest.command(guest.shell(ready_cmd)))).exit_code:
         await asyncio.sleep(_READY_INTERVAL)
     while port:
         try:
             (await guest.agent.dial_port(port)).close()
             return
-        except GuestUnresponsive:
-            raise
-        except AenvError:
+        except PortClosed:
             await asyncio.sleep(_READY_INTERVAL)
 
 

@@ -23,7 +23,7 @@ from aenv_cli.runtime.snapshots import Snapshots, derive
 from aenv_cli.runtime.tasks import SharedWork, in_thread, step
 from aenv_cli.runtime.templates.baking import Readiness, bake
 from aenv_cli.runtime.templates.builtin import BUILTINS, Builtin
-from aenv_cli.runtime.transfers import Transfers
+from aenv_cli.runtime.transfers import NODE_ACCESS, Transfers
 from aenv_cli.runtime.vmm import check_restorable
 
 CPU_RANGE = (1, 32)
@@ -179,7 +179,10 @@ class Templates:
     ) -> Image:
         pull = partial(pull_image, source, lease, access, disk_size=size, remotes=self._transfers.remotes)
         return await in_thread(
-            lambda report: pull(eager=eager, store=host.settings.store, progress=report), progress
+            lambda report: pull(
+                eager=eager, store=host.settings.store, store_access=NODE_ACCESS, progress=report
+            ),
+            progress,
         )
 
     async def baked(

@@ -52,7 +52,7 @@ class PausedRetention(Wire):
 
 class Fork(Wire):
     timeout: Seconds = 15
-    count: int = Field(1, ge=1, le=FORK_LIMIT)
+    count: int = Field(default=1, ge=1, le=FORK_LIMIT)
 
 
 class Forked(Wire):

@@ -27,10 +27,10 @@ class Egress(Wire):
 
 class NetworkConfig(Egress):
     allow_public_traffic: bool = True
-    mask_request_host: str | None = Field(None, pattern=r"^[!-~]*$", max_length=255)
+    mask_request_host: str | None = Field(default=None, pattern=r"^[!-~]*$", max_length=255)
     expose_localhost_ports: bool = True
     https_ports: list[int] | None = None
 
 
 class NetworkUpdate(Egress):
-    allow_internet_access: bool | None = Field(None, alias="allow_internet_access")
+    allow_internet_access: bool | None = Field(default=None, alias="allow_internet_access")
