@@ -13,6 +13,7 @@ import dns.message
 import dns.query
 import dns.rcode
 import dns.rdatatype
+import uvloop
 
 from aenv_cli.runtime.network import (
     GATEWAY,
@@ -138,7 +139,7 @@ class Node:
     def __init__(self, world, host, run_dir, **options):
         self._world, self.host, self.run_dir = world, host, run_dir
         self._guests = ExitStack()
-        self._loop = host.call(asyncio.new_event_loop)
+        self._loop = host.call(uvloop.new_event_loop)
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         host.call(self._thread.start)
         defaults = {"mode": "tap", "open_to_guests": (), "subnet": SUBNET, "pool_size": 1, "keep": ()}

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from aenv_cli.runtime.network import GATEWAY, HOST_NAME, NAMESERVER, EgressRules, kernel, pool
+from aenv_cli.runtime.network import GATEWAY, HOST_NAME, NAMESERVER, EgressRules, kernel, pool, rulesets
 from aenv_cli.runtime.network.addresses import NAMESERVER_MAC
 from tests.network.harness import (
     ALL,
@@ -181,3 +181,12 @@ def test_the_name_server_also_answers_at_the_mac_of_user_mode(node):
     guest = node.guest()
     guest.namespace.ip(f"neighbour replace {NAMESERVER} lladdr {NAMESERVER_MAC} dev eth0")
     assert guest.resolve("web.test") == [WEB]
+
+
+def test_a_guest_at_its_connection_limit_leaves_its_neighbour_alone(start_node, monkeypatch):
+    monkeypatch.setattr(rulesets, "MAX_CONNECTIONS", 2)
+    node = start_node()
+    greedy, neighbour = node.guest("a"), node.guest("b")
+    with greedy.connect(WEB) as first, greedy.connect(WEB) as second:
+        assert (talk(first)[0], talk(second)[0]) == ("web", "web")
+        assert (greedy.fetch(WEB), neighbour.fetch(WEB)) == (None, "web")

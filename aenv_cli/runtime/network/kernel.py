@@ -25,7 +25,7 @@ _CLONE_NEWNET = 0x40000000
 _MS_BIND = 0x1000
 _MNT_DETACH = 2
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x400454CA, 0x400454CB, 0x400454CC
-_IFF_TAP, _IFF_NO_PI, _IFF_VNET_HDR = 0x2, 0x1000, 0x4000
+_IFF_TAP, _IFF_NO_PI = 0x2, 0x1000
 _OWN_NAMESPACE = "/proc/thread-self/ns/net"
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -80,7 +80,7 @@ def remove_namespace(path: Path) -> None:
 
 def open_tap(name: str) -> int:
     """Attach to a TAP device. Fails with EBUSY while another descriptor holds it."""
-    request = struct.pack("16sH22x", name.encode(), _IFF_TAP | _IFF_NO_PI | _IFF_VNET_HDR)
+    request = struct.pack("16sH22x", name.encode(), _IFF_TAP | _IFF_NO_PI)
     with open("/dev/net/tun", "r+b", buffering=0) as tun:
         fcntl.ioctl(tun, _TUNSETIFF, request)
         return os.dup(tun.fileno())

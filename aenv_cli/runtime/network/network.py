@@ -40,7 +40,11 @@ class Link:
     restricted: bool = False
 
     def open_tap(self) -> int:
-        """Return a descriptor of the TAP device, with virtio headers, for a VMM to inherit."""
+        """Return a descriptor of the TAP device, for QEMU to inherit.
+
+        It carries no virtio headers. With them the guest would take up offloads that no other kind of
+        network has, and its snapshots would load on a TAP device only.
+        """
         with step("open a sandbox's TAP device"), self._inside():
             return kernel.open_tap(TAP_NAME)
 

@@ -1,0 +1,33 @@
+"""The network under a real guest."""
+
+import json
+import socket
+import sys
+
+from aenv_cli.runtime.boot import find_kernel
+from aenv_cli.runtime.templates.builtin import BUILTINS
+from tests.support.netns import needs_namespaces
+
+pytestmark = needs_namespaces
+
+
+def test_rules_hold_through_pause_fork_and_a_change_of_kind(world, host, tmp_path, pytestconfig):
+    # A closed host cannot download these.
+    find_kernel()
+    BUILTINS["tiny"]()
+    world.serve_name(host, 8000, "model", address="127.0.0.1")
+    scenario = ("env", "-C", pytestconfig.rootpath, sys.executable, "-m", "tests.network.vm_scenario")
+    seen = json.loads(host.run(*scenario, tmp_path / "home", timeout=240).stdout)
+    # In turn: the addresses of web, other and private, then the names of other, web and the host.
+    assert seen == {
+        "default": "web other - other web model",
+        "ruled": "- - - - web -",
+        "resumed": "web - - - web -",
+        "fork": "web - - - web -",
+        "changed fork": "- other - - - -",
+        "its parent": "web - - - web -",
+        "user mode": "web web",
+        "user mode, off": "- -",
+    }
+    assert [name for _, name in host.call(socket.if_nameindex)] == ["lo", "eth0"]
+    assert host.run("nft", "list", "ruleset").stdout == ""
