@@ -17,7 +17,6 @@ struct channel {
     uint8_t *backlog;
     size_t backlog_start, backlog_size;
     uint32_t delivered; /* Input taken since the host last got credit for it. */
-    bool input_ended;
 };
 
 static struct job *jobs;
@@ -191,12 +190,8 @@ static void deliver_backlog(struct job *job, struct channel *channel)
         channel->backlog_start = (channel->backlog_start + written) % WINDOW;
         channel->backlog_size -= written;
     }
-    if (job->input.fd < 0) {
+    if (job->input.fd < 0)
         channel->backlog_size = 0;
-    } else if (channel->input_ended && channel->backlog_size == 0) {
-        channel->input_ended = false;
-        (job->kind->end_input ? job->kind->end_input : job_close_input)(job);
-    }
 }
 
 void channel_handle(const struct header *header, struct cursor *payload)
@@ -211,7 +206,7 @@ void channel_handle(const struct header *header, struct cursor *payload)
             else if (header->type == FRAME_CREDIT)
                 channel->credit += take_u32(payload);
             else if (header->type == FRAME_EOF)
-                channel->input_ended = true;
+                job->input_ended = true;
             else
                 channel->id = 0;
             return;
@@ -284,6 +279,8 @@ static void serve_channels(struct job *job)
         free(channel->backlog);
         free(channel);
     }
+    if (job->input_ended && job->input.fd >= 0 && !has_backlog(job))
+        (job->kind->end_input ? job->kind->end_input : job_close_input)(job);
 }
 
 static bool goes_on(struct job *job)

@@ -31,6 +31,7 @@ struct job {
     struct channel *channels;
     struct output outputs[2];
     struct endpoint input;
+    bool input_ended;  /* The input closes once all that came before has been delivered. */
     bool second_first; /* The outputs take turns, so that a busy one cannot use up all credit. */
 };
 

@@ -189,7 +189,7 @@ void link_flush(void)
             return;
 }
 
-int link_patience_ms(void)
+int link_check_deadline(void)
 {
     int64_t left = session.expires_ms ? session.expires_ms - now_ms() : -1;
     if (session.expires_ms && left <= 0 && session.greeted && transport_connected()) {

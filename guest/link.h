@@ -7,8 +7,9 @@ void link_start(void);
 /* Handles what has arrived, up to a fair share. True if more may be waiting. */
 bool link_receive(void);
 void link_flush(void);
-/* How long the main loop may sleep; -1, for ever, while all is well. */
-int link_patience_ms(void);
+/* Ends a session whose host has stayed away, and returns how long the main loop may sleep: for ever
+ * (-1) while all is well. */
+int link_check_deadline(void);
 
 void link_send(enum frame_type type, uint16_t detail, uint32_t channel, const void *payload, size_t size);
 /* How much output may be sent now. Other frames have a reserve of their own. */

@@ -21,7 +21,7 @@ int main(int argc, char **argv)
         processes_reap();
         busy |= jobs_pump();
         link_flush();
-        int patience_ms = link_patience_ms();
+        int patience_ms = link_check_deadline();
         events_wait(busy ? 0 : patience_ms);
     }
 }

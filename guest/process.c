@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/signalfd.h>
+#include <sys/timerfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -25,6 +26,7 @@ struct started {
 
 struct process {
     struct job job;
+    struct endpoint lifetime;
     pid_t pid, inner_pid;
     bool terminal;
     enum { OVER, RUNNING, REAPED } state;
@@ -42,9 +44,20 @@ static struct {
     } last[REMEMBERED_EXITS];
 } exits;
 
+static void send_signal(const struct process *process, int number, bool group)
+{
+    /* Once reaped, the pid may be another's. A group keeps its number while it has members. */
+    if (process->state == RUNNING || (group && process->pid > 0 && kill(process->pid, 0) < 0))
+        kill(group ? -process->pid : process->pid, number);
+}
+
 static bool advance(struct job *job)
 {
     struct process *process = (struct process *)job;
+    if (process->lifetime.readable) {
+        endpoint_close(&process->lifetime);
+        send_signal(process, SIGKILL, true);
+    }
     if (process->state == REAPED && job->outputs[0].owed == 0 && job->outputs[1].owed == 0) {
         job_broadcast(job, FRAME_EXIT, &process->wait_status, sizeof process->wait_status);
         process->state = OVER;
@@ -55,6 +68,7 @@ static bool advance(struct job *job)
 
 static void release(struct job *job)
 {
+    endpoint_close(&((struct process *)job)->lifetime);
     free(job);
 }
 
@@ -148,6 +162,16 @@ static int open_pipes(struct job *job, bool with_input, int far[3])
     return error ? error : job_pipe_output(job, STREAM_STDERR, &far[STDERR_FILENO]);
 }
 
+/* The monotonic clock stands still while the sandbox is paused. */
+static int limit_lifetime(struct process *process, uint32_t seconds, uint32_t nanoseconds)
+{
+    if (seconds == 0 && nanoseconds == 0)
+        return 0;
+    struct itimerspec once = {.it_value = {seconds, nanoseconds}};
+    int error = endpoint_open(&process->lifetime, timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), EPOLLIN);
+    return error ? error : error_of(timerfd_settime(process->lifetime.fd, 0, &once, NULL));
+}
+
 static struct failure start(struct process *process, struct cursor *request)
 {
     uint32_t flags = take_u32(request);
@@ -158,9 +182,11 @@ static struct failure start(struct process *process, struct cursor *request)
     take_string(request); /* The tag matters only to the listing. */
     launch.argv = take_strings(request, take_u32(request), 0);
     launch.envp = take_strings(request, take_u32(request), ADDED_VARIABLES);
+    uint32_t seconds = take_u32(request), nanoseconds = take_u32(request);
 
-    int far[3] = {-1, -1, -1}, error = EBADMSG;
-    if (!request->bad && launch.argv[0])
+    int far[3] = {-1, -1, -1};
+    int error = request->bad || !launch.argv[0] ? EBADMSG : limit_lifetime(process, seconds, nanoseconds);
+    if (!error)
         error = launch.terminal ? open_terminal(&process->job, &size, far)
                                 : open_pipes(&process->job, flags & SPAWN_STDIN, far);
     for (int fd = 0; fd < 3; fd++)
@@ -190,6 +216,7 @@ void process_spawn(uint32_t channel, struct cursor *request)
     struct process *process = job_create(&PROCESS, sizeof *process + request->left, channel);
     if (!process)
         return;
+    process->lifetime = NO_ENDPOINT;
     process->request_size = (uint32_t)request->left;
     memcpy(process->request, request->at, request->left);
     struct failure failure = start(process, request);
@@ -230,9 +257,8 @@ void process_signal(struct cursor *request)
     struct process *process = find(take_u32(request));
     int number = (int)take_u32(request);
     bool group = take_u32(request);
-    /* Once reaped, the pid may be another's. A group keeps its number while it has members. */
-    if (process && (process->state == RUNNING || (group && kill(process->pid, 0) < 0)))
-        kill(group ? -process->pid : process->pid, number);
+    if (process)
+        send_signal(process, number, group);
 }
 
 void process_resize(struct cursor *request)

@@ -10,7 +10,15 @@ from signal import SIGKILL
 from typing import Self
 
 from aenv_cli.errors import AenvError, InvalidInput
-from aenv_cli.runtime.agent.channel import SLOW_CALL_SECONDS, Channel, Request, call, deadline, start
+from aenv_cli.runtime.agent.channel import (
+    SLOW_CALL_SECONDS,
+    Channel,
+    Request,
+    call,
+    call_for_list,
+    deadline,
+    start,
+)
 from aenv_cli.runtime.agent.errors import (
     PortClosed,
     ProcessNotFound,
@@ -146,10 +154,8 @@ class Agent:
 
     async def processes(self) -> list[ProcessInfo]:
         """List the live processes that `spawn` started, in this session or an earlier one."""
-        answer = await call(self._link, Request(Op.PROCESSES, b"", "list the processes"))
-        found = []
-        while answer:
-            found.append(ProcessInfo(answer.u32(), Command.decode(answer)))
+        request = Request(Op.PROCESSES, b"", "list the processes")
+        found = await call_for_list(self._link, request, ProcessInfo.decode)
         return sorted(found, key=lambda info: info.pid)
 
     async def run(self, command: Command, stdin: bytes = b"") -> Completed:

@@ -4,8 +4,8 @@ import asyncio
 import errno
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from typing import NamedTuple, Self
+from contextlib import asynccontextmanager, closing, contextmanager
+from typing import NamedTuple, Self, TypeVar
 
 from aenv_cli.errors import AenvError, LimitExceeded
 from aenv_cli.runtime.agent import wire
@@ -16,9 +16,12 @@ from aenv_cli.runtime.agent.wire import Frame, Op, Reader, Type
 CALL_SECONDS = 120
 # For calls whose time grows with what the guest holds.
 SLOW_CALL_SECONDS = 600
-MAX_ANSWER = 32 << 20
+MAX_ANSWER = 1 << 20
+MAX_LISTING = 16 << 20
 _STREAMS = 3
 _MAX_ERRNO = 4095
+
+Item = TypeVar("Item")
 
 
 class Request(NamedTuple):
@@ -208,21 +211,38 @@ class Channel:
         return InputClosed("cannot send input: the other side has closed it, or never had one")
 
 
-async def call(link: Link, request: Request, seconds: float = CALL_SECONDS) -> Reader:
-    """Make a request, and return all of its answer."""
+async def _collect(link: Link, request: Request, seconds: float, limit: int) -> bytes:
+    answer = bytearray()
     async with deadline(request.action, seconds):
-        channel = await Channel.open(link, request)
-        answer = bytearray()
-        with channel.closed_on_error():
+        with closing(await Channel.open(link, request)) as channel:
             while data := await channel.read_bytes():
                 answer += data
-                if len(answer) > MAX_ANSWER:
+                if len(answer) > limit:
                     raise LimitExceeded(
-                        f"cannot {request.action}: the answer is over the limit of {MAX_ANSWER >> 20} MiB",
+                        f"cannot {request.action}: the answer is over the limit of {limit >> 20} MiB",
                         hint="ask for less at a time",
                     )
-        channel.close()
-    return Reader(bytes(answer))
+    return bytes(answer)
+
+
+async def call(link: Link, request: Request, seconds: float = CALL_SECONDS) -> Reader:
+    """Make a request, and return all of its answer."""
+    return Reader(await _collect(link, request, seconds, MAX_ANSWER))
+
+
+async def call_for_list(link: Link, request: Request, decode: Callable[[Reader], Item]) -> list[Item]:
+    """Make a request whose answer is any number of items."""
+    data = await _collect(link, request, SLOW_CALL_SECONDS, MAX_LISTING)
+    answer = Reader(data)
+
+    def decode_all() -> list[Item]:
+        items = []
+        while answer:
+            items.append(decode(answer))
+        return items
+
+    # A long listing would hold up every other sandbox of the node.
+    return await asyncio.to_thread(decode_all) if len(data) > wire.MAX_DATA else decode_all()
 
 
 async def start(link: Link, request: Request) -> Channel:

@@ -9,11 +9,11 @@ from typing import Protocol, Self
 from aenv_cli.errors import InvalidInput, LimitExceeded
 from aenv_cli.runtime.agent.channel import (
     CALL_SECONDS,
-    MAX_ANSWER,
     SLOW_CALL_SECONDS,
     Channel,
     Request,
     call,
+    call_for_list,
     deadline,
 )
 from aenv_cli.runtime.agent.errors import InputClosed, file_error, nonsense
@@ -21,6 +21,7 @@ from aenv_cli.runtime.agent.link import Link
 from aenv_cli.runtime.agent.watch import Watch
 from aenv_cli.runtime.agent.wire import NO_VALUE, WINDOW, Op, Reader, pack
 
+MAX_WHOLE_FILE = 32 << 20
 _MAX_OFFSET = (1 << 63) - 1
 
 
@@ -59,11 +60,20 @@ class Entry:
         # Callers join these names to folders of the host.
         if name and not {"", ".", ".."}.isdisjoint(name.split("/")):
             raise nonsense("a file name that leaves its folder")
-        numbers = answer.u32(), answer.u32(), answer.u32(), answer.i64(), answer.i64()
-        names = answer.text(), answer.text()
-        link = answer.text(), answer.text(), answer.u32()
-        xattrs = {key: answer.take(answer.u32()) for key in iter(answer.text, "")}
-        return cls(name, *numbers, *names, *link, xattrs)
+        return cls(
+            name=name,
+            mode=answer.u32(),
+            uid=answer.u32(),
+            gid=answer.u32(),
+            size=answer.i64(),
+            mtime_ns=answer.i64(),
+            owner=answer.text(),
+            group=answer.text(),
+            link_target=answer.text(),
+            resolved_path=answer.text(),
+            resolved_mode=answer.u32(),
+            xattrs={key: answer.take(answer.u32()) for key in iter(answer.text, "")},
+        )
 
 
 class FileReader:
@@ -130,10 +140,8 @@ class Files:
 
     async def listdir(self, path: str, *, depth: int = 1) -> list[Entry]:
         """List `depth` levels, depth first and by name. Links below `path` are not followed."""
-        answer = await self._call(Op.LIST, pack(path, min(depth, NO_VALUE)), "list", path, SLOW_CALL_SECONDS)
-        entries = []
-        while answer:
-            entries.append(Entry.decode(answer))
+        request = _request(Op.LIST, pack(path, min(depth, NO_VALUE)), "list", path)
+        entries = await call_for_list(self._link, request, Entry.decode)
         return sorted(entries, key=lambda entry: entry.name.split("/"))
 
     async def mkdir(
@@ -209,7 +217,7 @@ class Files:
             async with deadline(request.action):
                 await channel.read()
 
-    async def read(self, path: str, *, limit: int = MAX_ANSWER) -> bytes:
+    async def read(self, path: str, *, limit: int = MAX_WHOLE_FILE) -> bytes:
         async with self.reader(path, length=limit + 1) as reader:
             content = bytearray()
             async for data in reader:

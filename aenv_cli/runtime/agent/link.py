@@ -210,8 +210,8 @@ class Link:
         hello = Hello(self._session, True, self._received & wire.POSITION_MASK)
         try:
             welcome = await shake_hands(self._dial, hello, RECONNECT_SECONDS)
-        except AenvError as error:
-            self._fail(error)
+        except Exception as error:  # Whatever it is, those who wait must hear of it.
+            self._fail(error if isinstance(error, AenvError) else unresponsive(f"is out of reach: {error!r}"))
         else:
             self._repair = None
             self._adopt(welcome)

@@ -48,6 +48,8 @@ class Command:
     # Columns and rows.
     pty: tuple[int, int] | None = None
     tag: str = ""
+    # After this many seconds of the guest's running time its process group is killed. 0 is never.
+    lifetime: float = 0
 
     def encode(self) -> bytes:
         if not self.argv:
@@ -55,18 +57,22 @@ class Command:
         for name in self.env:
             if not name or "=" in name:
                 raise InvalidInput(f"{name!r} cannot name a variable", hint="give a name without `=`")
+        if not 0 <= self.lifetime <= wire.NO_VALUE:
+            raise InvalidInput(f"a command cannot run for {self.lifetime} s", hint="give 0 for no limit")
+        lifetime = pack(*divmod(round(self.lifetime * 1e9), 10**9))
         flags = wire.SPAWN_STDIN * self.stdin | wire.SPAWN_PTY * (self.pty is not None)
         variables = [f"{name}={value}" for name, value in self.env.items()]
         strings = pack(self.user, self.cwd, self.tag, len(self.argv), *self.argv, len(variables), *variables)
-        return pack(flags) + _pack_size(*self.pty or (0, 0)) + strings
+        return pack(flags) + _pack_size(*self.pty or (0, 0)) + strings + lifetime
 
     @classmethod
     def decode(cls, answer: Reader) -> Self:
         flags, size = answer.u32(), (answer.u32(), answer.u32())
         user, cwd, tag, argv = answer.text(), answer.text(), answer.text(), answer.texts()
         env = dict(variable.partition("=")[::2] for variable in answer.texts())
+        lifetime = (answer.u32() * 10**9 + answer.u32()) / 1e9
         pty = size if flags & wire.SPAWN_PTY else None
-        return cls(argv, env, cwd, user, bool(flags & wire.SPAWN_STDIN), pty, tag)
+        return cls(argv, env, cwd, user, bool(flags & wire.SPAWN_STDIN), pty, tag, lifetime)
 
 
 def spawn_error(command: Command, channel: Channel) -> AenvError:
@@ -96,6 +102,10 @@ def spawn_error(command: Command, channel: Channel) -> AenvError:
 class ProcessInfo(NamedTuple):
     pid: int
     command: Command
+
+    @classmethod
+    def decode(cls, answer: Reader) -> Self:
+        return cls(answer.u32(), Command.decode(answer))
 
 
 class Output(NamedTuple):
