@@ -40,7 +40,6 @@ _DAMAGE = (
     EOFError,
     ValueError,
     zlib.error,
-    gzip.BadGzipFile,
     lzma.LZMAError,
     zstandard.ZstdError,
 )
@@ -113,7 +112,11 @@ def _plain_tar(file: BinaryIO, scratch: Path | None, stack: ExitStack) -> Binary
     for magic, decompress in _DECOMPRESSORS.items():
         if start.startswith(magic):
             plain = stack.enter_context(scratch_file(scratch))
-            with decompress(file) as content:
-                shutil.copyfileobj(content, plain, CHUNK_BYTES)
+            try:
+                with decompress(file) as content:
+                    shutil.copyfileobj(content, plain, CHUNK_BYTES)
+            except OSError as error:
+                # gzip and bz2 report damage as an OSError with no number.
+                raise error if error.errno else tarfile.ReadError(error) from None
             return plain
     return file

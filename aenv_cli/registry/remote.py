@@ -5,17 +5,22 @@ import threading
 import weakref
 from collections.abc import Callable, Generator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from aenv_cli.errors import CorruptData
+from pydantic import Field
+
+from aenv_cli.errors import CorruptData, NotFound
 from aenv_cli.files import write_atomically
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.documents import parse
 from aenv_cli.registry.layers import RemoteBlob
 from aenv_cli.registry.manifest import Record
-from aenv_cli.registry.objects import ObjectStore, blob_key, open_store
+from aenv_cli.registry.objects import blob_key, open_store
 from aenv_cli.registry.reference import registry_host
+
+MAX_SERVERS_PER_URL = 8
 
 # Yields the bytes of the blob with this digest from a start to an end, in one attempt.
 Stream = Callable[[str, int, int], Generator[bytes, None, None]]
@@ -24,7 +29,8 @@ Stream = Callable[[str, int, int], Generator[bytes, None, None]]
 class _Remembered(Record):
     version: Literal[1] = 1
     location: str
-    access: Access
+    # The newest first.
+    accesses: tuple[Access, ...] = Field(min_length=1)
 
 
 class RangeReader:
@@ -55,6 +61,7 @@ class Remotes:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._folder = folder
         self._lock = threading.Lock()
+        self._writing = threading.Lock()
         self._streams: dict[str, tuple[bytes, Stream]] = {}
 
     def remember(self, location: str, access: Access) -> None:
@@ -62,9 +69,16 @@ class Remotes:
         host = registry_host(location) if location.startswith("registry://") else None
         logins = {name: login for name, login in access.logins.items() if registry_host(name) == host}
         needed = Access() if location.startswith("file://") else access.model_copy(update={"logins": logins})
-        data = _Remembered(location=location, access=needed).model_dump_json().encode()
-        if self._read(location) != data:
-            write_atomically(self._path(location), data)
+        with self._writing:
+            known, earlier = self._read(location), []
+            if known and location.startswith("s3://"):
+                # The same URL may have meant another server before, which alone has the layers of then.
+                with suppress(CorruptData):
+                    earlier = [old for old in self._parse(location, known) if _server(old) != _server(needed)]
+            accesses = (needed, *earlier)[:MAX_SERVERS_PER_URL]
+            data = _Remembered(location=location, accesses=accesses).model_dump_json().encode()
+            if data != known:
+                write_atomically(self._path(location), data)
 
     def open(self, blob: RemoteBlob) -> RangeReader:
         """Return a reader, without any request.
@@ -77,18 +91,15 @@ class Remotes:
         data = self._read(location)
         with self._lock:
             if location not in self._streams or self._streams[location][0] != data:
-                what = str(self._path(location))
-                access = (
-                    parse(_Remembered, data, what, hint="delete it and pull again").access
-                    if data
-                    else Access()
-                )
-                self._streams[location] = (data, self._connect(location, access))
+                accesses = self._parse(location, data) if data else (Access(),)
+                streams = [self._connect(location, access) for access in accesses]
+                self._streams[location] = (data, partial(_from_any, streams))
             return self._streams[location][1]
 
     def _connect(self, location: str, access: Access) -> Stream:
         if not location.startswith("registry://"):
-            return store_stream(open_store(location, access))
+            store = open_store(location, access)
+            return lambda digest, start, end: store.stream(blob_key(digest), start, end)
         # Imported here, so that a storage process with no remote layer never loads an HTTP client.
         from aenv_cli.registry.repository import Repository
 
@@ -97,6 +108,9 @@ class Remotes:
         # When a new login replaces it, its connections last until its last read ends.
         weakref.finalize(repository, repository.session.close)
         return repository.stream
+
+    def _parse(self, location: str, data: bytes) -> tuple[Access, ...]:
+        return parse(_Remembered, data, str(self._path(location)), hint="pull from there again").accesses
 
     def _read(self, location: str) -> bytes:
         with suppress(FileNotFoundError):
@@ -107,5 +121,12 @@ class Remotes:
         return self._folder / f"{hashlib.sha256(location.encode()).hexdigest()[:32]}.json"
 
 
-def store_stream(store: ObjectStore) -> Stream:
-    return lambda digest, start, end: store.stream(blob_key(digest), start, end)
+def _server(access: Access) -> list[str | None]:
+    return [access.env.get(name) for name in ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_PROFILE")]
+
+
+def _from_any(streams: list[Stream], digest: str, start: int, end: int) -> Generator[bytes, None, None]:
+    for stream in streams[:-1]:
+        with suppress(NotFound):
+            return (yield from stream(digest, start, end))
+    return (yield from streams[-1](digest, start, end))

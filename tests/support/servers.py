@@ -12,7 +12,7 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -37,7 +37,7 @@ def free_port() -> int:
 
 @dataclass(frozen=True)
 class Certificate:
-    """A self-signed certificate for 127.0.0.1, which is also its own authority."""
+    """A self-signed certificate for 127.0.0.1 and server.test, which is also its own authority."""
 
     cert: Path
     key: Path
@@ -47,7 +47,7 @@ class Certificate:
         folder.mkdir(parents=True, exist_ok=True)
         made = cls(folder / "public.crt", folder / "private.key")
         request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"]
-        names = ["-subj", "/CN=aenv-tests", "-addext", "subjectAltName=IP:127.0.0.1"]
+        names = ["-subj", "/CN=aenv-tests", "-addext", "subjectAltName=IP:127.0.0.1,DNS:server.test"]
         files = ["-keyout", made.key, "-out", made.cert]
         subprocess.run([*request, *names, *files], check=True, capture_output=True)
         return made
@@ -56,6 +56,10 @@ class Certificate:
 class QuietHandler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+
+    def handle(self):
+        with suppress(ConnectionError):
+            super().handle()
 
     def log_message(self, format, *args):
         pass
@@ -116,8 +120,6 @@ class TokenServer:
     certificate: Certificate
     # Seconds for which a token is said to last.
     lifetime: int = 300
-    # Hands out this many tokens that have expired already.
-    stale_tokens: int = 0
     issued: int = 0
 
     def grant(self, scopes: list[str], *, signed_in: bool) -> bytes:
@@ -128,8 +130,7 @@ class TokenServer:
                 {"type": kind, "name": name, "actions": actions.split(",") if signed_in else public}
             )
         self.issued += 1
-        self.stale_tokens, stale = max(self.stale_tokens - 1, 0), self.stale_tokens > 0
-        expiry = int(time.time()) + (-3600 if stale else self.lifetime)
+        expiry = int(time.time()) + self.lifetime
         claims = {"iss": "tests", "aud": "registry", "exp": expiry, "access": access}
         return json.dumps({"access_token": self._sign(claims), "expires_in": self.lifetime}).encode()
 
