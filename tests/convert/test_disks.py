@@ -5,6 +5,7 @@ import os
 import random
 import re
 import signal
+import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -207,13 +208,26 @@ def test_worker_has_no_privileges_or_secrets(own_shop, monkeypatch):
     assert own_shop.lease.layers.path(disk.layers[-1]).stat().st_uid == os.geteuid()
 
 
-def test_scratch_of_a_killed_node_is_removed(shop):
-    parent = shop.lease.layers.root / "converting"
-    with launch.scratch_folder(parent) as in_use:
-        (parent / "left").mkdir()
-        (parent / "left/layer").write_text("half")
-        shop.convert(shop.empty(), unique_tar())
-        assert list(parent.iterdir()) == [in_use]
+def test_full_host_disk(shop):
+    require_root()
+    script = f"""
+from pathlib import Path
+from aenv_cli.errors import NoSpace
+from aenv_cli.registry.convert import convert_layer, empty_disk
+from aenv_cli.registry.layers import LayerStore
+with LayerStore(Path("small/layers")).lease() as lease:
+    below = empty_disk(lease, {SIZE})
+    try:
+        convert_layer(lease, below, "{digest_of(LARGE)}", Path("large.tar"), lambda count: None)
+    except NoSpace as error:
+        print(error, len(list(lease.layers.root.iterdir())))
+"""
+    (shop.folder / "large.tar").write_bytes(LARGE)
+    in_small_disk = 'cd "$0"; mkdir small; mount -t tmpfs -o size=4m none small; exec "$@"'
+    python = ["env", f"PYTHONPATH={os.pathsep.join(sys.path)}", sys.executable, "-c", script]
+    output = run("unshare", "--mount", "sh", "-ec", in_small_disk, shop.folder, *python)
+    # The empty disk and the folder of records.
+    assert output.endswith("No space left on device 2\n")
 
 
 def test_grow(shop):

@@ -20,7 +20,6 @@ from aenv_cli.registry.convert.records import Step
 from aenv_cli.registry.layers import Lease
 from aenv_cli.registry.manifest import Record, Volume
 
-_SCRATCH = "converting"
 _SEALED = "sealed"
 
 
@@ -81,7 +80,7 @@ def diff_disks(lease: Lease, a: Volume, b: Volume) -> list[Change]:
     """List what differs in `b` from `a`, sorted by path. The layers of both must have local files."""
     if a == b:
         return []
-    with _doing("compare the disks"), scratch_folder(lease.layers.root / _SCRATCH) as scratch:
+    with _doing("compare the disks"), scratch_folder(lease.layers.root) as scratch:
         disks = [_describe(lease, disk, str(uuid.uuid4())) for disk in (a, b)]
         changes = run_worker(scratch, {"action": "compare", "disks": disks})
     return [Change(path=path, kind=kind) for path, kind in changes]
@@ -129,7 +128,7 @@ def _take(
     with step.alone(while_waiting):
         if known := step.find():
             return known
-        with scratch_folder(lease.layers.root / _SCRATCH) as scratch:
+        with scratch_folder(lease.layers.root) as scratch:
             job = {"action": action, "disks": [_describe(lease, step.below, layer)], "seal_as": _SEALED}
             run_worker(scratch, job, stdin)
             lease.hold(layer)

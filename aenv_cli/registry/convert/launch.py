@@ -4,7 +4,6 @@ import fcntl
 import json
 import os
 import select
-import shutil
 import signal
 import subprocess
 import sys
@@ -24,27 +23,9 @@ _WORKER = [sys.executable, "-P", "-m", "aenv_cli.registry.convert.worker", _JOB_
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """Yield a new folder, which a lock marks as in use. Those that a killed process left are removed."""
-    parent.mkdir(mode=0o700, exist_ok=True)
-    with ExitStack() as stack:
-        with _locked(parent, fcntl.LOCK_EX):
-            for leftover in parent.iterdir():
-                with suppress(OSError), _locked(leftover, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                    shutil.rmtree(leftover)
-            folder = Path(tempfile.mkdtemp(dir=parent))
-            stack.enter_context(_locked(folder, fcntl.LOCK_EX))
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        yield folder
-
-
-@contextmanager
-def _locked(folder: Path, operation: int) -> Iterator[None]:
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(fd, operation)
-        yield
-    finally:
-        os.close(fd)
+    # The dot tells a starting node to delete what a killed one left.
+    with tempfile.TemporaryDirectory(prefix=".convert-", dir=parent, ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
 
 
 def run_worker(scratch: Path, job: Mapping[str, object], stdin: Iterable[bytes] = ()) -> Any:
