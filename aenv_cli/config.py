@@ -85,8 +85,18 @@ class Settings:
     url: str = ""
     api_key: str = ""
     vmm: Literal["auto", "firecracker", "qemu"] = "auto"
+    accelerator: Literal["auto", "kvm", "emulation"] = "auto"
     firecracker: str = ""
+    # A mirror of Firecracker's releases, for `aenv doctor --fix`.
+    firecracker_releases: str = ""
     kernel: str = ""
+    # Taken in place of `firecracker` and `kernel` on a host whose KVM is PVM.
+    pvm_firecracker: str = ""
+    pvm_kernel: str = ""
+    jailer: bool = True
+    cgroups: bool = True
+    # Firecracker's counterpart of `cpu_model`: a template's name, or the path of one in JSON.
+    cpu_template: str = ""
     # A QEMU CPU model. With one, snapshots move between hosts whose CPUs differ.
     cpu_model: str = ""
     # 0 is two, or one under emulation.
@@ -95,6 +105,16 @@ class Settings:
     disk_mb: int = _at_least(256, 65536)
     # How much a sandbox may write to a disk between two snapshots; 0 is the disk's size.
     disk_write_limit_mb: int = 0
+    # For each disk, and each direction of the network; 0 is no limit.
+    disk_mb_per_second: int = 0
+    disk_iops: int = 0
+    network_mb_per_second: int = 0
+    # With less memory than this left, idle sandboxes are paused, and then new ones are refused. 0 is off.
+    memory_reserve_mb: int = 512
+    # The default for `--idle-pause`, in seconds, and for sandboxes that SDKs create. 0 is off.
+    idle_pause: int = 0
+    # With less disk space than this left, the node drops what it can fetch or make again. 0 is off.
+    disk_reserve_mb: int = 1024
     registry_mirror: str = ""
     store: str = ""
     cache_mb: int = _at_least(16, 20480)

@@ -85,6 +85,12 @@ class LayerStore:
                             trashed.append(path.rename(path.with_name(f"{path.name}.trash")))
         return trashed
 
+    def drop_local_files(self, layers: Iterable[str]) -> list[Path]:
+        """Like `trash`, for the files of layers that stay known through a remote copy."""
+        with self._lock:
+            paths = [self.path(layer) for layer in layers if not self._held[layer] and self.copies(layer)]
+            return [path.rename(path.with_name(f"{path.name}.trash")) for path in paths if path.exists()]
+
     def empty_trash(self, paths: Iterable[Path]) -> None:
         for path in paths:
             path.unlink(missing_ok=True)

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 # Both end up in file names and object keys, and a manifest may come from anywhere.
 LayerId = Annotated[str, Field(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")]
@@ -60,12 +60,20 @@ class Platform(Record):
     cpu: str
 
 
+class Prefetch(Record):
+    """The offset and length of each range that a restore reads first."""
+
+    disk: tuple[tuple[NonNegativeInt, NonNegativeInt], ...] = ()
+    memory: tuple[tuple[NonNegativeInt, NonNegativeInt], ...] = ()
+
+
 class Frozen(Record):
     """A running guest, stopped. A snapshot without it can only boot from its disk."""
 
     platform: Platform
     memory: Volume
     device_state: bytes
+    prefetch: Prefetch | None = None
     # What the guest's DNS caches may hold, so that egress rules by domain let those addresses through.
     learnt_addresses: dict[str, tuple[str, ...]] = {}
 

@@ -10,7 +10,6 @@ from aenv_cli.config import Home, Settings
 from aenv_cli.errors import AenvError, Busy, NotFound
 from aenv_cli.registry.layers import LayerStore
 from aenv_cli.registry.manifest import Volume
-from aenv_cli.runtime import leftovers
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.host import Host, machines_folder, start_storage
 from aenv_cli.runtime.instance import Instance, disk_names, with_disks
@@ -19,7 +18,7 @@ from aenv_cli.runtime.records import Sandbox, Snapshot, now
 from aenv_cli.runtime.snapshots import Snapshots
 from aenv_cli.runtime.storage import recover_disks
 from aenv_cli.runtime.tasks import in_background, step, uninterruptible
-from aenv_cli.runtime.vmm import VmProcess
+from aenv_cli.runtime.vmm import VmProcess, end_machines
 from aenv_cli.runtime.vmm.console import last_words
 
 log = logging.getLogger(__name__)
@@ -143,7 +142,7 @@ class Fleet:
         self.commit(crashed, f"crashed: {reason}", salvage)
 
     def _take_disks(self, sandbox: Sandbox, volumes: dict[str, Volume]) -> list[Volume]:
-        """Take a sandbox's disks from `volumes`. One that is absent there has not changed since its snapshot."""
+        """Take a sandbox's disks from `volumes`. One that is absent there is as its snapshot has it."""
         base = self._snapshots.get(sandbox.snapshot_id).manifest
         names = disk_names(sandbox.machine.name if sandbox.machine else "", base)
         if not any(name in volumes for name in names):
@@ -170,7 +169,7 @@ class Fleet:
                 running = list(self._catalog.sandboxes.by_start(["running"]))
                 machines = [sandbox.machine.name for sandbox in running if sandbox.machine]
                 with step("start the storage process and the network"):
-                    await leftovers.end_machines(machines_folder(self._home), but=machines)
+                    await end_machines(machines_folder(self._home), but=machines)
                     host = await Host.start(self._home, self._settings, self._layers, machines)
                     await self._recover(host, running)
                 self._host = host
@@ -208,7 +207,7 @@ class Fleet:
         for name in attached:
             if name.partition("-")[0] not in alive:
                 await host.storage.detach(name)
-        await leftovers.end_machines(machines_folder(self._home), but=alive)
+        await end_machines(machines_folder(self._home), but=alive)
         self._janitor.consider(layers=self._layers.ids())
 
     async def _watch_storage(self) -> None:

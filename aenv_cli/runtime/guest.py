@@ -7,6 +7,8 @@ from aenv_cli.registry.manifest import ImageConfig
 from aenv_cli.runtime.agent import Agent, Command
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# Marks a template's start command, which runs for the sandbox's whole life and does not make it busy.
+SERVICE_TAG = "start-cmd"
 
 
 @dataclass(frozen=True)

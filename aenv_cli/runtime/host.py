@@ -9,10 +9,9 @@ from pathlib import Path
 from aenv_cli.config import Home, Settings
 from aenv_cli.registry.layers import LayerStore
 from aenv_cli.runtime.boot import BootImage, find_kernel, prepare_boot_image
-from aenv_cli.runtime.leftovers import end_machines
 from aenv_cli.runtime.network import Network
 from aenv_cli.runtime.storage import Storage
-from aenv_cli.runtime.vmm import Vmm, choose_vmm
+from aenv_cli.runtime.vmm import Rates, Vmm, cgroups, choose_vmm, end_machines
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +39,9 @@ class Host:
     vmm: Vmm
     storage: Storage
     network: Network
+    # The guest kernel's setting, which depends on the VMM that was chosen.
+    kernel: str
+    cgroup_parents: list[cgroups.Parent]
 
     @classmethod
     async def start(
@@ -63,15 +65,23 @@ class Host:
         except BaseException:
             await (storage.close() if machines else storage.stop())
             raise
-        return cls(home, settings, layers, choice.vmm, storage, network)
+        parents = cgroups.find_parents() if settings.cgroups else []
+        return cls(home, settings, layers, choice.vmm, storage, network, choice.kernel, parents)
 
     @property
     def default_cpus(self) -> int:
         return self.settings.cpus or (1 if self.vmm.platform.accelerator == "emulation" else 2)
 
+    @property
+    def rates(self) -> Rates:
+        settings = self.settings
+        return Rates(
+            settings.disk_mb_per_second << 20, settings.disk_iops, settings.network_mb_per_second << 20
+        )
+
     async def boot_image(self) -> BootImage:
         return await asyncio.to_thread(
-            lambda: prepare_boot_image(find_kernel(self.settings.kernel), self.vmm.transport)
+            lambda: prepare_boot_image(find_kernel(self.kernel), self.vmm.transport)
         )
 
     async def stop(self) -> None:

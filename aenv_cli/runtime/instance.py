@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import shutil
 import uuid
@@ -12,13 +13,15 @@ from string import ascii_lowercase
 
 from aenv_cli.errors import AenvError, GuestUnresponsive
 from aenv_cli.overlaybd import LayerWriter
-from aenv_cli.registry.manifest import Frozen, Manifest, Volume
+from aenv_cli.registry.layers import Lease
+from aenv_cli.registry.manifest import Frozen, Manifest, Prefetch, Volume
 from aenv_cli.runtime.agent import Agent, GuestNetwork, Identity, Mount
 from aenv_cli.runtime.host import Host, machines_folder
+from aenv_cli.runtime.merges import Merges, Run, map_volumes
 from aenv_cli.runtime.network import GATEWAY, GUEST_ADDRESS, GUEST_PREFIX, NAMESERVER, EgressRules
 from aenv_cli.runtime.records import MachineRecord, new_id, now
 from aenv_cli.runtime.tasks import in_background
-from aenv_cli.runtime.vmm import Disk, Machine, MachineSpec, VmProcess, check_restorable
+from aenv_cli.runtime.vmm import Disk, Machine, MachineSpec, VmProcess, cgroups, check_restorable
 from aenv_cli.runtime.vmm.console import last_words
 
 log = logging.getLogger(__name__)
@@ -31,8 +34,7 @@ SYNC_TIMEOUT = 120
 @dataclass(frozen=True)
 class Capture:
     manifest: Manifest
-    # What to remember of the machine once the manifest is committed.
-    machine: MachineRecord
+    # The bytes of the layers that it added.
     size: int
 
 
@@ -61,6 +63,7 @@ class Instance:
         # The last state that was restored or committed.
         self.manifest = manifest
         self.name = name
+        self._memory_name = f"{name}-memory"
         self.folder = machines_folder(host.home) / name
         self._identity = Identity(hostname)
         self._agent: Agent | None = None
@@ -69,20 +72,29 @@ class Instance:
         # Merging and gc may drop layers from the catalog that this machine's next snapshot still lists.
         self._lease = self._resources.enter_context(host.layers.lease())
         self._hold(*manifest.volumes)
+        self._restored = manifest.frozen.memory.layers if manifest.frozen else ()
+        self._merges = Merges()
         self._resources.callback(shutil.rmtree, self.folder, ignore_errors=True)
         self._resources.push_async_callback(host.network.detach, name)
         self._resources.push_async_callback(self._detach_volumes)
 
     @classmethod
     async def launch(
-        cls, host: Host, manifest: Manifest, *, hostname: str, egress: EgressRules, label: str = ""
+        cls,
+        host: Host,
+        manifest: Manifest,
+        *,
+        hostname: str,
+        egress: EgressRules,
+        label: str = "",
+        recording: bool = False,
     ) -> "Instance":
         """Restore a snapshot, or boot it if it has no memory. Return once a command can run."""
         if manifest.frozen:
             check_restorable(label or manifest.id, manifest.frozen.platform, host.vmm.platform)
         instance = cls(host, manifest, new_id(), hostname)
         try:
-            await instance._launch(egress)
+            await instance._launch(egress, recording)
         except BaseException:
             await instance.destroy()
             raise
@@ -95,15 +107,18 @@ class Instance:
         instance = cls(host, manifest, record.name, hostname)
         instance.record = record
         attached = await host.storage.attachments()
-        instance._hold(record.memory, *(attached[name] for name in disk_names(record.name, manifest)))
-        instance._own(await host.vmm.adopt(instance.folder, process))
+        instance._hold(*(volume for name, volume in attached.items() if name.startswith(record.name)))
+        memory = attached.get(instance._memory_name)
+        instance._restored = memory.layers if memory else ()
+        await instance._own(await host.vmm.adopt(instance.folder, process))
         # The last node may have died in the middle of a snapshot.
         in_background(instance.machine.thaw(), f"wake machine {record.name}")
         return instance
 
-    async def _launch(self, egress: EgressRules) -> None:
+    async def _launch(self, egress: EgressRules, recording: bool) -> None:
         host, manifest = self._host, self.manifest
         self.folder.mkdir(mode=0o700)
+        self._prefetch()
         learnt = manifest.frozen.learnt_addresses if manifest.frozen else None
         link = await host.network.attach(self.name, egress, learnt=learnt, needs_tap=host.vmm.needs_tap)
         volumes = [(manifest.disk, False), *((drive.volume, drive.read_only) for drive in manifest.drives)]
@@ -114,23 +129,44 @@ class Instance:
             )
             for name, (volume, read_only) in zip(disk_names(self.name, manifest), volumes, strict=True)
         ]
-        spec = MachineSpec(self.folder, manifest.cpus, manifest.memory_mb, disks, link)
+        spec = MachineSpec(self.folder, manifest.cpus, manifest.memory_mb, disks, link, host.rates)
         if frozen := manifest.frozen:
-            memory = await self.storage.attach_memory(f"{self.name}-memory", frozen.memory)
-            self._own(await host.vmm.restore(spec, memory, frozen.device_state))
+            memory = await self.storage.attach_memory(self._memory_name, frozen.memory, private=recording)
+            for name in self._prefetched_names if recording else ():
+                await self.storage.record(name)
+            await self._own(await host.vmm.restore(spec, memory, frozen.device_state))
         else:
-            self._own(await host.vmm.boot(spec, await host.boot_image()))
+            await self._own(await host.vmm.boot(spec, await host.boot_image()))
         self.record = MachineRecord(
             name=self.name,
             pid=self.machine.process.pid,
             started=self.machine.process.started,
             platform=host.vmm.platform,
-            memory=frozen.memory if frozen else Volume(size=manifest.memory_mb << 20),
         )
         try:
             await (self.agent() if frozen else self._set_up())
         except GuestUnresponsive as error:
             raise GuestUnresponsive(f"{error}: {last_words(self.folder)}", hint=error.hint) from None
+
+    def _prefetch(self) -> None:
+        if (frozen := self.manifest.frozen) and (hint := frozen.prefetch):
+            for volume, ranges in ((frozen.memory, hint.memory), (self.manifest.disk, hint.disk)):
+                if not all(self._host.layers.path(layer).exists() for layer in volume.layers):
+                    in_background(self.storage.prefetch(volume, ranges), "prefetch a snapshot's working set")
+
+    @property
+    def _prefetched_names(self) -> tuple[str, str]:
+        return disk_names(self.name, self.manifest)[0], self._memory_name
+
+    async def recorded(self) -> Prefetch:
+        """Return what has been read since a launch with `recording`."""
+        disk, memory = [tuple(await self.storage.recorded(name)) for name in self._prefetched_names]
+        return Prefetch(disk=disk, memory=memory)
+
+    def learn_merge(self, run: Run, merged: str) -> None:
+        """Follow a merge in the snapshot that this machine last restored or committed."""
+        self._merges.add(run, merged)
+        self.manifest = map_volumes(self.manifest, self._merges.apply)
 
     async def _set_up(self) -> None:
         self._agent = await Agent.connect(self.machine.dial, timeout=ANSWER_TIMEOUT)
@@ -142,8 +178,12 @@ class Instance:
         await self._agent.refresh(self._identity)
         await self._agent.setup(drives=mounts, network=network, init=self.manifest.init)
 
-    def _own(self, machine: Machine) -> None:
+    async def _own(self, machine: Machine) -> None:
         self.machine = machine
+        size = {"cpus": self.manifest.cpus, "memory_mb": self.manifest.memory_mb}
+        await self._resources.enter_async_context(
+            cgroups.limited(self._host.cgroup_parents, self.folder, machine.process, **size)
+        )
         self._resources.push_async_callback(machine.kill)
 
     def _hold(self, *volumes: Volume) -> None:
@@ -170,15 +210,16 @@ class Instance:
             await self._sync_guest()
         try:
             await self.machine.freeze()
-            capture = await self._save(sync=sync, memory=memory)
-            commit(capture)
+            with self._host.layers.lease() as lease:
+                capture = await self._save(lease, sync=sync, memory=memory)
+                commit(capture)
         except BaseException:
             with contextlib.suppress(AenvError):
                 await self._go_on()
             raise
         if memory:
             self.machine.commit()
-            self.manifest, self.record = capture.manifest, capture.machine
+            self.manifest = capture.manifest
         if go_on:
             await self._go_on()
         return capture.manifest
@@ -192,20 +233,17 @@ class Instance:
                 f"the guest did not flush its disk in {SYNC_TIMEOUT} s", hint="`aenv pause` needs no flush"
             ) from None
 
-    async def _save(self, *, sync: bool, memory: bool) -> Capture:
+    async def _save(self, lease: Lease, *, sync: bool, memory: bool) -> Capture:
         sealing = asyncio.ensure_future(self.seal_disks())
         try:
-            frozen = await self._save_memory() if memory else None
+            frozen = await self._save_memory(lease) if memory else None
         finally:
             disks = await sealing
-        manifest = with_disks(self.manifest, disks, frozen=frozen, disk_synced=sync)
-        record = self.record
-        if frozen:
-            record = record.model_copy(
-                update={"memory": frozen.memory, "saved_layers": record.saved_layers + 1}
-            )
+        manifest = map_volumes(
+            with_disks(self.manifest, disks, frozen=frozen, disk_synced=sync), self._merges.apply
+        )
         added = set(manifest.layers) - set(self.manifest.layers)
-        return Capture(manifest, record, sum(self._host.layers.path(layer).stat().st_size for layer in added))
+        return Capture(manifest, sum(self._host.layers.path(layer).stat().st_size for layer in added))
 
     async def seal_disks(self) -> list[Volume]:
         disks = []
@@ -214,10 +252,15 @@ class Instance:
             self._hold(disks[-1])
         return disks
 
-    async def _save_memory(self) -> Frozen:
-        below, layer, path = self.record.memory, str(uuid.uuid4()), self._host.layers.path
-        earlier = below.layers[len(below.layers) - self.record.saved_layers :]
-        self._lease.hold(layer)
+    async def _save_memory(self, lease: Lease) -> Frozen:
+        last, layer, path = self.manifest.frozen, str(uuid.uuid4()), self._host.layers.path
+        below = last.memory if last else Volume(size=self.manifest.memory_mb << 20)
+        lease.hold_all([*below.layers, layer])
+        # Any top part of the chain may serve to leave out unchanged pages. This is the part that pays.
+        saved = itertools.takewhile(
+            lambda one: one not in self._restored and path(one).exists(), below.layers[::-1]
+        )
+        earlier = list(saved)[::-1]
         parent = below.layers[-1] if below.layers else ""
         with LayerWriter(path(layer), uuid=layer, parent_uuid=parent, size=below.size) as writer:
             state = await self.machine.save(writer, [path(one) for one in earlier])
@@ -242,16 +285,13 @@ class Instance:
             await agent.refresh(self._identity)  # The guest's clock stood still meanwhile.
 
     async def _detach_volumes(self) -> None:
-        for name in (*disk_names(self.name, self.manifest), f"{self.name}-memory"):
+        for name in (*disk_names(self.name, self.manifest), self._memory_name):
             try:
                 await self.storage.detach(name)
             except AenvError as error:  # A dead storage process holds nothing.
                 log.warning("cannot detach %s: %s", name, error)
 
-    def hang_up(self) -> None:
+    async def destroy(self) -> None:
         if self._agent:
             self._agent.close()
-
-    async def destroy(self) -> None:
-        self.hang_up()
         await self._resources.aclose()

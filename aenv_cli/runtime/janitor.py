@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from aenv_cli.files import sync_path
 from aenv_cli.registry.layers import LayerStore
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 # Long enough to stay out of the way of a resume that follows a pause.
 _DELAY = 0.5
 _RETRY_DELAY = 5.0
+_HAND_OVER = 10.0
 
 
 class Janitor:
@@ -30,10 +31,12 @@ class Janitor:
         self._lock = asyncio.Lock()
         self._timer: asyncio.TimerHandle | None = None
         self._closed = False
-        # What may have lost its last user. Looking only at these keeps a round's cost apart from the catalog's size.
+        # What may have lost its last user. A round looks only at these, however large the catalog is.
         self._suspect_snapshots: set[str] = set()
         self._suspect_layers: set[str] = set()
         self._pinned: Counter[str] = Counter()
+        # Told of the snapshots that a round made durable, once their predecessors are gone.
+        self.on_settled: list[Callable[[list[str]], None]] = []
         layers.on_release = self._layers_released
 
     def _layers_released(self, layers: set[str]) -> None:
@@ -53,8 +56,16 @@ class Janitor:
         try:
             yield
         finally:
-            self._pinned -= Counter([snapshot_id])
+            self._pinned[snapshot_id] -= 1
+            if not self._pinned[snapshot_id]:
+                del self._pinned[snapshot_id]
             self.consider(snapshot_id)
+
+    def pin_briefly(self, snapshot_id: str) -> None:
+        """Keep a snapshot that nothing refers to yet, until its caller has had time to pin it."""
+        pin = contextlib.ExitStack()
+        pin.enter_context(self.pinning(snapshot_id))
+        self._loop.call_later(_HAND_OVER, pin.close)
 
     def _plan(self, delay: float) -> None:
         if self._timer is None and not self._closed:
@@ -89,17 +100,19 @@ class Janitor:
             for snapshot in unsynced:
                 self._suspect_snapshots.update(filter(None, [snapshots.mark_durable(snapshot.id)]))
             for snapshot_id in self._suspect_snapshots - self._pinned.keys():
-                predecessor = snapshots.predecessor(snapshot_id)
+                if snapshots.predecessor(snapshot_id):
+                    continue
                 self._suspect_layers.update(snapshots.delete_if_unused(snapshot_id))
-                if predecessor:
-                    self._loop.call_soon(self.consider, predecessor)
-        self._suspect_snapshots.clear()
+        # One that was committed during the flush keeps its predecessor, and both wait for the next round.
+        self._suspect_snapshots &= {snapshot.id for snapshot in snapshots.unsynced()}
         unneeded = [layer for layer in self._suspect_layers if not snapshots.needs_layer(layer)]
         self._suspect_layers.clear()
         await asyncio.to_thread(self._catalog.sync)
         # One that was needed again meanwhile, and let go again, waits for that commit's flush.
         doomed = [layer for layer in unneeded if layer not in self._suspect_layers]
         await asyncio.to_thread(self._layers.empty_trash, self._layers.trash(doomed, snapshots.needs_layer))
+        for listener in self.on_settled:
+            listener([snapshot.id for snapshot in unsynced])
 
     def sync_layers(self, layers: Iterable[str]) -> None:
         for layer in layers:

@@ -1,43 +1,14 @@
 """What a node that was killed, or a host that lost power, leaves behind."""
 
-import asyncio
-import contextlib
 import logging
 import shutil
-from collections.abc import Collection
 from pathlib import Path
-
-import psutil
 
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.records import Snapshot
-from aenv_cli.runtime.vmm import VmProcess
-from aenv_cli.runtime.vmm.process import VMM_LOG
+from aenv_cli.runtime.vmm.host import boot_id
 
 log = logging.getLogger(__name__)
-
-
-async def end_machines(folder: Path, *, but: Collection[str]) -> None:
-    """Kill the VMMs that no record names, such as one that was being started, and remove their folders."""
-    strays = [path for path in folder.glob("*") if path.name not in but]
-    if strays:
-        for pid in await asyncio.to_thread(_writers_of, [path / VMM_LOG for path in strays]):
-            with contextlib.suppress(ProcessLookupError):
-                await VmProcess(pid).kill()
-    for path in strays:
-        shutil.rmtree(path, ignore_errors=True)
-
-
-def _writers_of(logs: list[Path]) -> list[int]:
-    """A VMM has its log as standard error from its first moment, wherever it has moved its root since."""
-    files = {(status.st_dev, status.st_ino) for status in (path.stat() for path in logs if path.exists())}
-    pids = []
-    for pid in psutil.pids():
-        with contextlib.suppress(OSError):
-            status = Path(f"/proc/{pid}/fd/2").stat()
-            if (status.st_dev, status.st_ino) in files:
-                pids.append(pid)
-    return pids
 
 
 def remove_partial_files(layers: Path) -> None:
@@ -47,10 +18,6 @@ def remove_partial_files(layers: Path) -> None:
             shutil.rmtree(path, ignore_errors=True)
         else:
             path.unlink(missing_ok=True)
-
-
-def boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def drop_unsynced_after_reboot(catalog: Catalog) -> None:

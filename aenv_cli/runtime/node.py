@@ -12,11 +12,15 @@ from aenv_cli.errors import AenvError, Conflict
 from aenv_cli.registry.layers import LayerStore
 from aenv_cli.runtime import leftovers
 from aenv_cli.runtime.catalog import Catalog
+from aenv_cli.runtime.eviction import Eviction
 from aenv_cli.runtime.fleet import Fleet
+from aenv_cli.runtime.idle import IdleWatch
 from aenv_cli.runtime.janitor import Janitor
+from aenv_cli.runtime.merger import Merger
 from aenv_cli.runtime.records import new_id
 from aenv_cli.runtime.sandboxes import Sandboxes
 from aenv_cli.runtime.snapshots import Snapshots
+from aenv_cli.runtime.space import Space
 from aenv_cli.runtime.tasks import step
 from aenv_cli.runtime.templates import Templates
 from aenv_cli.runtime.transfers import Transfers
@@ -45,6 +49,14 @@ class Node:
         self.sandboxes = Sandboxes(catalog, self.janitor, self.snapshots, self.fleet)
         self.transfers = Transfers(home, catalog, self.layers, self.janitor, self.snapshots, self.fleet)
         self.templates = Templates(catalog, self.janitor, self.snapshots, self.fleet, self.transfers)
+        self.idle = IdleWatch(settings, self.fleet, self.sandboxes)
+        self.merger = Merger(catalog, self.layers, self.janitor, self.fleet)
+        self.eviction = Eviction(
+            home, settings, catalog, self.layers, self.janitor, self.fleet, self.transfers, self.templates
+        )
+        self.space = Space(
+            home, catalog, self.layers, self.janitor, self.snapshots, self.fleet, self.merger, self.eviction
+        )
 
     @classmethod
     @asynccontextmanager
@@ -72,6 +84,9 @@ class Node:
             yield node
 
     async def _stop(self) -> None:
+        self.janitor.on_settled.clear()
+        await self.merger.close()
+        await self.eviction.close()
         for error in [] if self.leave_running else await self.sandboxes.pause_all():
             log.error("left a sandbox running, for the next node to adopt: %s", error)
         await self.fleet.stop()

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import JsonValue
 
 from aenv_cli.errors import InvalidInput
-from aenv_cli.registry.manifest import Manifest, Platform, Record, Volume
+from aenv_cli.registry.manifest import Manifest, Platform, Record
 from aenv_cli.runtime.network import EgressRules
 
 NAME_LIMIT = 255
@@ -32,7 +32,7 @@ def check_name(name: str) -> None:
     if len(name) > NAME_LIMIT or not re.fullmatch(r"\w[\w.:/@+-]*", name):
         raise InvalidInput(
             f"{name!r} cannot be a name",
-            hint=f"use up to {NAME_LIMIT} letters, digits and _ . : / @ + -, beginning with a letter or digit",
+            hint=f"use up to {NAME_LIMIT} letters, digits and _ . : / @ + -, with a letter or digit first",
         )
 
 
@@ -65,6 +65,8 @@ class SandboxOptions(Record):
     timeout: int = 300
     on_timeout: Literal["pause", "pause-disk", "kill"] = "pause"
     auto_resume: bool = False
+    # Seconds of idleness after which it dozes; 0 is never.
+    idle_pause: int = 0
     # Seconds after which a paused sandbox is removed; None keeps it.
     paused_retention: int | None = None
     metadata: dict[str, str] = {}
@@ -87,9 +89,6 @@ class MachineRecord(Record):
     pid: int
     started: int
     platform: Platform
-    # The memory as of the last commit, and how many of its top layers this very machine saved.
-    memory: Volume
-    saved_layers: int = 0
 
 
 class Sandbox(Record):
@@ -113,15 +112,21 @@ class Sandbox(Record):
     access_token: str = ""
     traffic_token: str = ""
     machine: MachineRecord | None = None
+    # Paused by the node for being idle. Callers see it as running: its timeout holds, and any use wakes it.
+    dozing: bool = False
     crash_reason: str = ""
     # The disks as the last crash left them. They are newer than the memory, so they serve a cold start only.
     salvage_id: str | None = None
     warnings: tuple[str, ...] = ()
 
     @property
+    def is_live(self) -> bool:
+        return self.state == "running" or self.dozing
+
+    @property
     def due_at(self) -> datetime | None:
         """When the node next acts on it by itself: at its timeout, or at the end of its retention."""
-        if self.state == "running":
+        if self.is_live:
             return self.end_at
         retention = self.options.paused_retention
         return self.end_at + timedelta(seconds=retention) if retention and self.end_at else None

@@ -4,11 +4,13 @@ import asyncio
 import logging
 import os
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, nullcontext, suppress
 from datetime import datetime
+from functools import partial
 
 from aenv_cli.errors import AenvError, Conflict, LimitExceeded, NotFound
+from aenv_cli.runtime.activity import Activity
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.deadlines import Deadlines, deadline_in
 from aenv_cli.runtime.fleet import Fleet, hostname_of
@@ -45,7 +47,10 @@ class Sandboxes:
         self._fleet = fleet
         self._deadlines = Deadlines(lambda id_: in_background(self._expire(id_), f"time sandbox {id_} out"))
         self.starts = Tally()
-        fleet.listeners.append(self._follow_deadline)
+        self.activity = Activity()
+        # May wait for room, or refuse.
+        self.before_launch: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
+        fleet.listeners.append(self._follow)
 
     def find(self, reference: str) -> Sandbox:
         return self._fleet.find(reference)
@@ -54,7 +59,7 @@ class Sandboxes:
     async def start(
         self, snapshot: Snapshot, options: SandboxOptions, *, template: Snapshot | None = None
     ) -> Sandbox:
-        """Start from `snapshot`, which may be a cold or resized form of the `template` that the user named."""
+        """Start from `snapshot`, which may be a cold or resized form of the user's `template`."""
         if options.name:
             check_name(options.name)
             self._catalog.sandboxes.check_name_is_free(options.name)
@@ -87,6 +92,8 @@ class Sandboxes:
             self._janitor.pinning(snapshot.id),
             step(f"start a machine for sandbox {sandbox.id}"),
         ):
+            if sandbox.id not in self._fleet.instances:
+                await self.before_launch()
             host = await self._fleet.host()
             host.network.check(sandbox.options.egress)
             # Read again, because its layers may have been merged while we waited.
@@ -105,9 +112,12 @@ class Sandboxes:
                     disk_mb=manifest.disk.size >> 20,
                     started_at=now(),
                     end_at=deadline_in(sandbox.options.timeout if timeout is None else timeout),
+                    dozing=False,
                     crash_reason="",
                     warnings=() if manifest.frozen or manifest.disk_synced else (_UNSYNCED,),
                 )
+                if sandbox.dozing and timeout is None:
+                    running = running.but(started_at=sandbox.started_at, end_at=sandbox.end_at)
                 self._fleet.commit(running, event)
             except BaseException:
                 await instance.destroy()
@@ -125,13 +135,28 @@ class Sandboxes:
                 raise _crashed(sandbox)
             if sandbox.state == "running":
                 await self._pause(sandbox, "paused", memory=memory, sync=sync_guest)
-            return sandbox.state == "running"
+            elif sandbox.dozing:
+                self._stop_dozing(sandbox, "paused", memory=memory)
+            return sandbox.is_live
+
+    def _stop_dozing(self, sandbox: Sandbox, event: str, *, memory: bool) -> None:
+        snapshot = self._snapshots.get(sandbox.snapshot_id)
+        snapshot = snapshot if memory else self._snapshots.add_cold(snapshot)
+        self._fleet.commit(sandbox.but(dozing=False, end_at=now(), snapshot_id=snapshot.id), event)
+
+    @uninterruptible
+    async def doze(self, sandbox_id: str, event: str, *, only_if: Callable[[], bool]) -> None:
+        """Pause a sandbox without its callers noticing."""
+        async with self._fleet.locked(sandbox_id) as sandbox:
+            if sandbox.state == "running" and only_if():
+                # Flushed, in case it is later asked to keep its disk alone.
+                await self._pause(sandbox.but(dozing=True), event, sync=True)
 
     async def _pause(self, sandbox: Sandbox, event: str, *, memory: bool = True, sync: bool = False) -> None:
         def commit(capture: Capture) -> None:
             snapshot = _snapshot_of(sandbox, capture, "internal")
-            paused = sandbox.but(state="paused", machine=None, snapshot_id=snapshot.id, end_at=now())
-            self._fleet.commit(paused, event, snapshot)
+            paused = sandbox.but(state="paused", machine=None, snapshot_id=snapshot.id)
+            self._fleet.commit(paused if sandbox.dozing else paused.but(end_at=now()), event, snapshot)
 
         with step(f"pause sandbox {sandbox.id}"):
             instance = self._fleet.instances[sandbox.id]
@@ -156,6 +181,8 @@ class Sandboxes:
         async with self._fleet.locked(reference) as sandbox:
             if sandbox.state == "running":
                 return sandbox, False
+            if sandbox.dozing:
+                return await self._resume(sandbox, None, cold=False), False
             return await self._resume(sandbox, timeout, cold, **size), True
 
     async def _resume(self, sandbox: Sandbox, timeout: int | None, cold: bool, **size: int) -> Sandbox:
@@ -193,7 +220,7 @@ class Sandboxes:
     ) -> Snapshot:
         def commit(capture: Capture) -> None:
             snapshot = _snapshot_of(sandbox, capture, kind, names)
-            moved_on = sandbox.but(snapshot_id=snapshot.id, machine=capture.machine) if memory else sandbox
+            moved_on = sandbox.but(snapshot_id=snapshot.id) if memory else sandbox
             self._record_snapshot(moved_on, snapshot)
 
         with step(f"snapshot sandbox {sandbox.id}"):
@@ -225,7 +252,12 @@ class Sandboxes:
 
         async def start_child() -> Sandbox | AenvError:
             child = parent.but(
-                id=new_id(), options=options, forked_from=parent.id, created_at=now(), salvage_id=None
+                id=new_id(),
+                options=options,
+                forked_from=parent.id,
+                created_at=now(),
+                salvage_id=None,
+                dozing=False,
             )
             try:
                 async with turns:
@@ -269,7 +301,7 @@ class Sandboxes:
         self, reference: str, end: datetime | None, *, only_later: bool = False
     ) -> Sandbox:
         def change(sandbox: Sandbox) -> Sandbox:
-            if sandbox.state != "running":
+            if not sandbox.is_live:
                 raise not_running(sandbox)
             is_earlier = end is not None and (sandbox.end_at is None or end <= sandbox.end_at)
             return sandbox if only_later and is_earlier else sandbox.but(end_at=end)
@@ -291,15 +323,19 @@ class Sandboxes:
         self, reference: str, *, wake: bool = False, attend: bool = False
     ) -> AsyncIterator[Guest]:
         """Yield a running guest. `wake` resumes a paused one; `attend` holds its timeout back meanwhile."""
-        sandbox, instance = await self._awake(reference, wake)
-        with self._deadlines.attending(sandbox.id) if attend else nullcontext():
+        sandbox_id = self.find(reference).id
+        with (
+            self.activity.using(sandbox_id),
+            self._deadlines.attending(sandbox_id) if attend else nullcontext(),
+        ):
+            sandbox, instance = await self._awake(sandbox_id, wake)
             yield Guest(await instance.agent(), instance.manifest.config, sandbox.options.env, sandbox.id)
 
     async def _awake(self, reference: str, wake: bool) -> tuple[Sandbox, Instance]:
         async with self._fleet.locked(reference) as sandbox:
             if sandbox.state == "running":
                 return sandbox, self._fleet.instances[sandbox.id]
-            if sandbox.state == "crashed" or not wake:
+            if sandbox.state == "crashed" or not (wake or sandbox.dozing):
                 raise not_running(sandbox)
         await self._wake(sandbox.id)
         return await self._awake(sandbox.id, wake)
@@ -312,18 +348,23 @@ class Sandboxes:
 
     def plan_retention(self) -> None:
         for sandbox in self._catalog.sandboxes.by_start(["paused", "crashed"]):
-            self._follow_deadline(sandbox.id, sandbox)
+            self._follow(sandbox.id, sandbox)
 
-    def _follow_deadline(self, sandbox_id: str, sandbox: Sandbox | None) -> None:
+    def _follow(self, sandbox_id: str, sandbox: Sandbox | None) -> None:
         self._deadlines.plan(sandbox_id, sandbox.due_at if sandbox else None)
+        self.activity.follow(sandbox_id, sandbox is not None and sandbox.state == "running")
 
     async def _expire(self, sandbox_id: str) -> None:
         with suppress(NotFound):
             async with self._fleet.locked(sandbox_id) as sandbox:
                 if sandbox.due_at is None or sandbox.due_at > now():
-                    self._follow_deadline(sandbox_id, sandbox)
-                elif sandbox.state != "running" or sandbox.options.on_timeout == "kill":
+                    self._follow(sandbox_id, sandbox)
+                elif not sandbox.is_live or sandbox.options.on_timeout == "kill":
                     await self._remove(sandbox)
+                elif sandbox.dozing:
+                    self._stop_dozing(
+                        sandbox, "paused at its timeout", memory=sandbox.options.on_timeout == "pause"
+                    )
                 else:
                     self._deadlines.plan(sandbox_id, deadline_in(_PAUSE_RETRY))
                     await self._pause(
@@ -359,7 +400,7 @@ def _snapshot_of(
 def _crashed(sandbox: Sandbox) -> Conflict:
     return Conflict(
         f"sandbox {sandbox.id} has crashed: {sandbox.crash_reason}",
-        hint=f"`aenv resume {sandbox.id}` goes back to its last snapshot; with --cold it boots its newest disk",
+        hint=f"`aenv resume {sandbox.id}` goes back to its last snapshot; --cold boots its newest disk",
     )
 
 

@@ -51,8 +51,12 @@ class Snapshots:
         """Return a form of `snapshot` that has no memory, and so boots from its disk."""
         if not snapshot.manifest.frozen and not changes:
             return snapshot
-        manifest = derive(snapshot.manifest, frozen=None, **changes)
-        return self.add(Snapshot(manifest=manifest, kind="internal"), predecessor=snapshot.id)
+        return self.add_transient(derive(self.get(snapshot.id).manifest, frozen=None, **changes), snapshot.id)
+
+    def add_transient(self, manifest: Manifest, predecessor: str | None = None) -> Snapshot:
+        """Add an internal snapshot, which goes by itself unless a sandbox starts from it in a moment."""
+        self._janitor.pin_briefly(manifest.id)
+        return self.add(Snapshot(manifest=manifest, kind="internal"), predecessor=predecessor)
 
     def name(self, snapshot_id: str, name: str) -> None:
         """Give a name, taking it from its last holder. A user's snapshot then stays, under its ID."""
@@ -64,7 +68,7 @@ class Snapshots:
                 self.discard(holder.id)
 
     def remove(self, reference: str) -> Snapshot:
-        """Remove a name; with the last one, or by ID, the snapshot. Sandboxes keep the layers that they use."""
+        """Remove a name; with the last one, or by ID, the snapshot. Sandboxes keep what they use."""
         snapshot = self.find(reference)
         with self._catalog.transaction():
             if reference in snapshot.names and len(snapshot.names) > 1:

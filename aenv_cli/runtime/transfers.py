@@ -1,23 +1,29 @@
 """Snapshots on their way to and from stores and registries."""
 
+import logging
 from collections.abc import Iterable
 from functools import partial
 
 from aenv_cli.config import Home
+from aenv_cli.errors import AenvError
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.images import push_image
 from aenv_cli.registry.layers import LayerStore, Lease
 from aenv_cli.registry.manifest import Manifest
 from aenv_cli.registry.progress import Progress, no_progress
-from aenv_cli.registry.reference import is_snapshot_url
+from aenv_cli.registry.reference import is_snapshot_url, parse_snapshot
 from aenv_cli.registry.remote import Remotes
 from aenv_cli.registry.stores import PushResult, download_layer, pull_snapshot, push_snapshot
 from aenv_cli.runtime.catalog import Catalog
+from aenv_cli.runtime.clones import clone, record_prefetch
 from aenv_cli.runtime.fleet import Fleet
+from aenv_cli.runtime.instance import Capture
 from aenv_cli.runtime.janitor import Janitor
 from aenv_cli.runtime.records import Snapshot
 from aenv_cli.runtime.snapshots import Snapshots
 from aenv_cli.runtime.tasks import in_thread, step
+
+log = logging.getLogger(__name__)
 
 # For the store that the node's own settings name, with the node's own environment.
 NODE_ACCESS = Access(local_paths=True)
@@ -41,14 +47,60 @@ class Transfers:
         self._fleet = fleet
 
     async def push(
-        self, snapshot: Snapshot, destination: str, access: Access, progress: Progress = no_progress
+        self,
+        snapshot: Snapshot,
+        destination: str,
+        access: Access,
+        progress: Progress = no_progress,
+        *,
+        with_prefetch: bool = True,
     ) -> PushResult:
         """Send a snapshot to a store, or its disk to a registry."""
-        push = push_snapshot if is_snapshot_url(destination) else push_image
+        to_store = is_snapshot_url(destination)
+        if to_store:
+            parse_snapshot(destination, access)  # A mistake shows before the slow part.
+            if with_prefetch:
+                await self._record_prefetch(snapshot)
+        else:
+            snapshot = await self.synced(snapshot)
+        manifest = self._snapshots.get(snapshot.id).manifest
         with self._layers.lease() as lease, step(f"push {snapshot.label}"):
-            lease.hold_all(snapshot.manifest.layers)
-            send = partial(push, snapshot.manifest, destination, lease, access, remotes=self.remotes)
+            lease.hold_all(manifest.layers)
+            push = push_snapshot if to_store else push_image
+            send = partial(push, manifest, destination, lease, access, remotes=self.remotes)
             return await in_thread(lambda report: send(progress=report), progress)
+
+    async def _record_prefetch(self, snapshot: Snapshot) -> None:
+        if snapshot.manifest.frozen is None or snapshot.manifest.frozen.prefetch:
+            return
+        try:
+            with step("restore a clone"):
+                host = await self._fleet.host()
+                prefetch = await record_prefetch(host, self._snapshots.get(snapshot.id).manifest)
+        except AenvError as error:  # It only makes a start faster, so the push goes on.
+            log.warning("cannot record what snapshot %s reads first: %s", snapshot.label, error)
+            return
+        manifest = self._snapshots.get(snapshot.id).manifest
+        frozen = manifest.frozen and manifest.frozen.model_copy(update={"prefetch": prefetch})
+        with self._catalog.transaction():
+            self._catalog.snapshots.rewrite(manifest.model_copy(update={"frozen": frozen}))
+
+    async def synced(self, snapshot: Snapshot) -> Snapshot:
+        """Return a snapshot with the same files whose disk is whole without the memory, where one can be had.
+
+        One that this makes is transient: hold its layers in a lease at once.
+        """
+        if snapshot.manifest.disk_synced or snapshot.manifest.frozen is None:
+            return snapshot
+
+        def commit(capture: Capture) -> None:
+            self._snapshots.add_transient(capture.manifest)
+
+        with step(f"flush a clone of snapshot {snapshot.label}"):
+            host = await self._fleet.host()
+            async with clone(host, self._snapshots.get(snapshot.id).manifest) as instance:
+                manifest = await instance.capture(commit, sync=True, memory=False, go_on=False)
+        return self._snapshots.get(manifest.id)
 
     async def pull(
         self, url: str, access: Access, *, eager: bool, progress: Progress = no_progress

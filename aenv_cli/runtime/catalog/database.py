@@ -62,6 +62,14 @@ class Catalog:
     def set_meta(self, key: str, value: str) -> None:
         self.db.execute("REPLACE INTO meta VALUES (?, ?)", (key, value))
 
+    def delete_meta(self, key: str) -> None:
+        self.db.execute("DELETE FROM meta WHERE key = ?", (key,))
+
+    def meta_under(self, prefix: str) -> dict[str, str]:
+        """Return the entries whose keys begin with `prefix`, by the rest of the key."""
+        rows = self.db.execute("SELECT key, value FROM meta WHERE key >= ?1 AND key < ?1 || x'ff'", (prefix,))
+        return {key.removeprefix(prefix): value for key, value in rows}
+
     def sync(self) -> None:
         """Flush every commit so far to the disk. Unlike the rest, this may be called from any thread."""
         # SQLite keeps no lock on its log, so closing a descriptor of ours drops none.

@@ -114,7 +114,8 @@ class SnapshotTable:
     ) -> Iterator[Snapshot]:
         """Read a page at a time, so that a caller who stops early pays only for what it took."""
         kinds = list(kinds)
-        clause = f"kind IN ({', '.join('?' * len(kinds))}) AND (created, id) < (?, ?) ORDER BY created DESC, id DESC"
+        marks = ", ".join("?" * len(kinds))
+        clause = f"kind IN ({marks}) AND (created, id) < (?, ?) ORDER BY created DESC, id DESC"
         cursor = (before[0].timestamp(), before[1]) if before else (float("inf"), "")
         while page := self._select(f"{clause} LIMIT {_PAGE}", *kinds, *cursor):
             yield from page
@@ -163,6 +164,24 @@ class SnapshotTable:
 
     def using_layer(self, layer: str) -> list[str]:
         return self._column("SELECT snapshot FROM snapshot_layers WHERE layer = ?", layer)
+
+    def count_users(self, layer: str) -> int:
+        return int(
+            self._db.execute("SELECT count(*) FROM snapshot_layers WHERE layer = ?", (layer,)).fetchone()[0]
+        )
+
+    def template_has(self, layer: str) -> bool:
+        users = "snapshot_layers JOIN snapshots ON id = snapshot WHERE layer = ?"
+        return bool(
+            self._column(f"SELECT id FROM {users} AND +kind IN ('template', 'cached') LIMIT 1", layer)
+        )
+
+    def count_by_kind(self) -> dict[str, int]:
+        return dict(self._db.execute("SELECT kind, count(*) FROM snapshots GROUP BY kind"))
+
+    def layer_kinds(self) -> list[tuple[str, str]]:
+        query = "SELECT DISTINCT layer, kind FROM snapshot_layers JOIN snapshots ON id = snapshot"
+        return self._db.execute(query).fetchall()
 
     def needs_layer(self, layer: str) -> bool:
         return bool(self._column("SELECT snapshot FROM snapshot_layers WHERE layer = ? LIMIT 1", layer))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from aenv_cli.errors import AenvError, InvalidInput
 from aenv_cli.registry.manifest import Manifest
 from aenv_cli.runtime.agent import GuestFileError, PortClosed, Process
-from aenv_cli.runtime.guest import Guest
+from aenv_cli.runtime.guest import SERVICE_TAG, Guest
 from aenv_cli.runtime.host import Host
 from aenv_cli.runtime.instance import Capture, Instance
 from aenv_cli.runtime.network import EgressRules
@@ -52,7 +52,9 @@ async def _warm_up(guest: Guest) -> None:
 async def start_services(guest: Guest, start_cmd: str, ready_cmd: str, readiness: Readiness) -> None:
     """Run the start command in the background, and wait until the guest is ready."""
     waiting_for = f"port {readiness.port}" if readiness.port else f"`{ready_cmd}`"
-    service = await guest.agent.spawn(guest.command(guest.shell(start_cmd))) if start_cmd else None
+    service = (
+        await guest.agent.spawn(guest.command(guest.shell(start_cmd), tag=SERVICE_TAG)) if start_cmd else None
+    )
     tasks = [asyncio.create_task(_until_ready(guest, ready_cmd, readiness.port))]
     if service:
         tasks.append(asyncio.create_task(_until_failed(service, start_cmd)))

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from pydantic import TypeAdapter
+
 from aenv_cli.errors import Incompatible, InvalidInput, LimitExceeded, NotFound
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.convert import convert_layer, empty_disk, find_converted, grow_disk
@@ -12,7 +14,7 @@ from aenv_cli.registry.images import Image, pull_image
 from aenv_cli.registry.layers import Lease
 from aenv_cli.registry.manifest import Drive, Manifest, Volume
 from aenv_cli.registry.progress import Progress, Step, no_progress
-from aenv_cli.registry.reference import is_snapshot_url
+from aenv_cli.registry.reference import ImageRef, is_snapshot_url, parse_source
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.fleet import Fleet
 from aenv_cli.runtime.host import Host
@@ -31,6 +33,7 @@ MEMORY_MB_RANGE = (128, 1 << 20)
 DISK_MB_RANGE = (256, 4 << 20)
 DRIVE_LIMIT = 8
 _LAST_PULLED = "last_pulled"
+_EVICTED = "evicted:"
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,9 @@ class DriveRequest:
     disk_mb: int = 0
 
 
+_RECIPES = TypeAdapter(Recipe)
+
+
 class Templates:
     def __init__(
         self, catalog: Catalog, janitor: Janitor, snapshots: Snapshots, fleet: Fleet, transfers: Transfers
@@ -100,6 +106,7 @@ class Templates:
         with self._catalog.transaction():
             if name:
                 self._snapshots.name(snapshot.id, name)
+                self._catalog.delete_meta(_EVICTED + name)
             self._catalog.set_meta(_LAST_PULLED, snapshot.id)
         return self._snapshots.get(snapshot.id)
 
@@ -120,6 +127,8 @@ class Templates:
             return last or await self.resolve("tiny", access, progress, pull=pull)
         if found := table.find(target) or table.pulled_from(target):
             return found
+        if evicted := self._catalog.get_meta(_EVICTED + target):
+            return await self.pull(_RECIPES.validate_json(evicted), target, access, progress)
         if target not in BUILTINS and not pull:
             return self._snapshots.find(target)
         try:
@@ -129,6 +138,23 @@ class Templates:
         if target in BUILTINS:
             self._snapshots.name(snapshot.id, target)
         return self._snapshots.get(snapshot.id)
+
+    def evict(self, template: Snapshot) -> bool:
+        """Remove a template if a registry's digest can make it again, as its name's next use will."""
+        manifest = template.manifest
+        source = (
+            parse_source(template.source, NODE_ACCESS) if template.source and manifest.image_digest else None
+        )
+        if not isinstance(source, ImageRef):
+            return False
+        shape = Shape(manifest.cpus, manifest.memory_mb, manifest.disk.size >> 20, manifest.init)
+        pinned = f"{template.source.partition('@')[0]}@{manifest.image_digest}"
+        recipe = Recipe(pinned, shape, manifest.start_cmd, manifest.ready_cmd)
+        with self._catalog.transaction():
+            for name in template.names:
+                self._catalog.set_meta(_EVICTED + name, _RECIPES.dump_json(recipe).decode())
+            self._snapshots.discard(template.id)
+        return True
 
     async def _make(self, recipe: Recipe, access: Access, progress: Progress) -> Snapshot:
         host = await self._fleet.host()
@@ -214,7 +240,7 @@ class Templates:
     async def warm(self, snapshot: Snapshot, shape: Shape) -> Snapshot:
         """Return `snapshot` if it can be restored in that shape, else a form of it that booted so, once."""
         host = await self._fleet.host()
-        manifest = snapshot.manifest
+        manifest = self._snapshots.get(snapshot.id).manifest
         with self._janitor.pinning(snapshot.id), host.layers.lease() as lease:
             changes = await self._changes(manifest, shape, lease)
             if snapshot.kind != "template":
@@ -237,7 +263,7 @@ class Templates:
         progress: Progress = no_progress,
         drives: Sequence[DriveRequest] = (),
     ) -> Snapshot:
-        """Return a snapshot that boots from the disk of `target`, which may be an image that was never booted."""
+        """Return a snapshot that boots from the disk of `target`, which may be an image."""
         if len(drives) > DRIVE_LIMIT:
             raise LimitExceeded(f"a sandbox has at most {DRIVE_LIMIT} extra drives")
         host = await self._fleet.host()
@@ -250,7 +276,7 @@ class Templates:
                 manifest = await self._cold_manifest(host, Recipe(target, shape), lease, access, progress)
                 changes = {}
             else:
-                manifest = target.manifest
+                manifest = self._snapshots.get(target.id).manifest
                 changes = await self._changes(manifest, shape, lease)
                 changes["parent"] = manifest.parent if target.kind == "internal" else target.id
             added = []
@@ -264,7 +290,7 @@ class Templates:
                 }
                 added.append(Drive.model_validate({"name": drive.name, "volume": image.disk, **mount}))
             manifest = derive(manifest, frozen=None, drives=(*manifest.drives, *added), **changes)
-            return self._snapshots.add(Snapshot(manifest=manifest, kind="internal"))
+            return self._snapshots.add_transient(manifest)
 
     async def _changes(self, manifest: Manifest, shape: Shape, lease: Lease) -> dict[str, object]:
         lease.hold_all(manifest.layers)

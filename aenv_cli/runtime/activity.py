@@ -1,0 +1,35 @@
+"""Which sandboxes a caller is using now, and when the others were last used."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Activity:
+    def __init__(self) -> None:
+        self._users: Counter[str] = Counter()
+        self._last_used: dict[str, float] = {}
+
+    @contextmanager
+    def using(self, sandbox_id: str) -> Iterator[None]:
+        self._users[sandbox_id] += 1
+        try:
+            yield
+        finally:
+            self._users[sandbox_id] -= 1
+            if not self._users[sandbox_id]:
+                del self._users[sandbox_id]
+            if sandbox_id in self._last_used:
+                self._last_used[sandbox_id] = time.monotonic()
+
+    def follow(self, sandbox_id: str, running: bool) -> None:
+        if running:
+            self._last_used.setdefault(sandbox_id, time.monotonic())
+        else:
+            self._last_used.pop(sandbox_id, None)
+
+    def unused_for(self, sandbox_id: str) -> float:
+        """Seconds; zero for a sandbox that is in use or not running."""
+        last_used = self._last_used.get(sandbox_id)
+        return 0.0 if last_used is None or sandbox_id in self._users else time.monotonic() - last_used

@@ -1,0 +1,114 @@
+"""Merging long chains in the background, so that they hold only what is still live."""
+
+import asyncio
+import itertools
+import uuid
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+from aenv_cli.files import sync_path
+from aenv_cli.overlaybd import Chain, Layer, compact
+from aenv_cli.registry.layers import LayerStore
+from aenv_cli.registry.manifest import Volume
+from aenv_cli.runtime.catalog import Catalog
+from aenv_cli.runtime.fleet import Fleet
+from aenv_cli.runtime.janitor import Janitor
+from aenv_cli.runtime.merges import Run, map_volumes, replace_run
+from aenv_cli.runtime.tasks import in_background, in_thread, step
+
+# A run is merged when it is this deep, or when a third of it, and at least this much, is overwritten data.
+DEPTH = 8
+WASTE_BYTES = 16 << 20
+_WIDEST = 64
+
+
+def choose_top(sizes: Sequence[int], live: int) -> int:
+    """Return how many layers from the top of a run to merge, given their sizes and the live bytes of all."""
+    if sum(sizes) - live > max(WASTE_BYTES, live // 2):
+        return len(sizes)
+    if len(sizes) < DEPTH:
+        return 0
+    # Leaving a layer that dwarfs those above it alone means that a byte is rewritten only log(n) times.
+    count = len(sizes)
+    while count > 2 and sizes[-count] > 2 * sum(sizes[1 - count :]):
+        count -= 1
+    return count
+
+
+class Merger:
+    def __init__(self, catalog: Catalog, layers: LayerStore, janitor: Janitor, fleet: Fleet) -> None:
+        self._catalog = catalog
+        self._layers = layers
+        self._fleet = fleet
+        self._waiting: dict[str, None] = {}
+        self._worker: asyncio.Task[object] | None = None
+        janitor.on_settled.append(self.consider)
+
+    def consider(self, snapshots: Iterable[str]) -> None:
+        self._waiting.update(dict.fromkeys(snapshots))
+        if self._waiting and (self._worker is None or self._worker.done()):
+            self._worker = in_background(self._work(), "merge layers")
+
+    async def settle(self) -> None:
+        """Wait for the merges that are planned."""
+        while self._worker and not self._worker.done():
+            await asyncio.wait([self._worker])
+
+    async def close(self) -> None:
+        if self._worker:
+            self._worker.cancel()
+        await self.settle()
+
+    async def _work(self) -> None:
+        while self._waiting:
+            snapshot_id = next(iter(self._waiting))
+            del self._waiting[snapshot_id]
+            if snapshot := self._catalog.snapshots.get(snapshot_id):
+                with self._layers.lease() as lease, step(f"merge the layers of snapshot {snapshot_id}"):
+                    lease.hold_all(snapshot.manifest.layers)
+                    for volume in snapshot.manifest.volumes:
+                        for run in self._runs(volume):
+                            lease.hold(merged := str(uuid.uuid4()))
+                            if top := await in_thread(partial(self._write, volume, run, merged)):
+                                self._swap(top, merged)
+
+    def _runs(self, volume: Volume) -> list[Run]:
+        """Find the runs inside which no snapshot ends or branches off: merging one doubles nothing."""
+        groups = itertools.groupby(volume.layers, self._catalog.snapshots.count_users)
+        runs = [tuple(layers) for _, layers in groups]
+        # A layer that an image or a store has is shared, and worth more as it is.
+        own = [
+            tuple(itertools.takewhile(self._is_own, reversed(run)))[:_WIDEST][::-1]
+            for run in runs
+            if len(run) > 1
+        ]
+        return [run for run in own if len(run) > 1]
+
+    def _is_own(self, layer: str) -> bool:
+        return not self._catalog.snapshots.template_has(layer) and not self._layers.copies(layer)
+
+    def _write(self, volume: Volume, run: Run, merged: str, _: object) -> Run:
+        with ExitStack() as stack:
+            layers = [stack.enter_context(Layer.open(self._layers.path(layer))) for layer in run]
+            live = sum(length for _, length in Chain(layers).extents())
+            count = choose_top([layer.data_bytes for layer in layers], live)
+            if not count:
+                return ()
+            start = volume.layers.index(run[-count])
+            below = volume.layers[start - 1] if start else ""
+            path = self._layers.path(merged)
+            compact(layers[-count:], path, uuid=merged, parent_uuid=below, drop_zeros=not start)
+        sync_path(path)
+        sync_path(path.parent)
+        return run[-count:]
+
+    def _swap(self, run: Run, merged: str) -> None:
+        table = self._catalog.snapshots
+        users = table.using_layer(run[-1])
+        with self._catalog.transaction():
+            for snapshot in filter(None, map(table.get, users)):
+                table.rewrite(map_volumes(snapshot.manifest, partial(replace_run, run=run, merged=merged)))
+        for instance in self._fleet.instances.values():
+            if instance.manifest.id in users:
+                instance.learn_merge(run, merged)

@@ -1,0 +1,101 @@
+"""What takes space in a home, and getting it back."""
+
+import asyncio
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from aenv_cli.config import Home
+from aenv_cli.registry.layers import LayerStore
+from aenv_cli.runtime.catalog import Catalog
+from aenv_cli.runtime.eviction import Eviction
+from aenv_cli.runtime.fleet import Fleet
+from aenv_cli.runtime.janitor import Janitor
+from aenv_cli.runtime.merger import Merger
+from aenv_cli.runtime.records import SandboxState
+from aenv_cli.runtime.snapshots import Snapshots
+
+# A layer that several kinds need counts for the first of them.
+_KINDS = {
+    "template": "templates",
+    "snapshot": "snapshots",
+    "internal": "sandboxes",
+    "cached": "cached boots and build steps",
+}
+
+
+@dataclass(frozen=True)
+class Usage:
+    what: str
+    count: int
+    bytes: int
+
+
+def bytes_on_disk(path: Path) -> int:
+    try:
+        if not path.is_dir():
+            return path.stat().st_blocks * 512
+        return sum(map(bytes_on_disk, path.iterdir()))
+    except FileNotFoundError:
+        return 0
+
+
+class Space:
+    def __init__(
+        self,
+        home: Home,
+        catalog: Catalog,
+        layers: LayerStore,
+        janitor: Janitor,
+        snapshots: Snapshots,
+        fleet: Fleet,
+        merger: Merger,
+        eviction: Eviction,
+    ) -> None:
+        self._home = home
+        self._catalog = catalog
+        self._layers = layers
+        self._janitor = janitor
+        self._snapshots = snapshots
+        self._fleet = fleet
+        self._merger = merger
+        self._eviction = eviction
+
+    async def usage(self) -> list[Usage]:
+        """Count each byte of the home's layers and cache once."""
+        counts = Counter(self._catalog.snapshots.count_by_kind())
+        counts["internal"] = sum(map(self._catalog.sandboxes.count, get_args(SandboxState)))
+        kinds_of: defaultdict[str, set[str]] = defaultdict(set)
+        for layer, kind in self._catalog.snapshots.layer_kinds():
+            kinds_of[layer].add(kind)
+
+        def measure() -> list[Usage]:
+            sizes: Counter[str] = Counter()
+            for layer in self._layers.ids():
+                first = next((kind for kind in _KINDS if kind in kinds_of[layer]), "internal")
+                sizes[first] += bytes_on_disk(self._layers.path(layer))
+            sizes["internal"] += bytes_on_disk(self._layers.root / "writable")
+            rows = [Usage(what, counts[kind], sizes[kind]) for kind, what in _KINDS.items()]
+            remote = sum(not self._layers.path(layer).exists() for layer in kinds_of if kinds_of[layer])
+            return [*rows, Usage("cache of remote layers", remote, bytes_on_disk(self._home.cache))]
+
+        return await asyncio.to_thread(measure)
+
+    async def collect(self, *, cached_too: bool = False) -> int:
+        """Free what nothing refers to, and return the bytes. `cached_too` adds what can be made again."""
+        before = sum(row.bytes for row in await self.usage())
+        host = await self._fleet.host()
+        table = self._catalog.snapshots
+        if cached_too:
+            for snapshot in list(table.newest_first(["cached"])):
+                self._snapshots.discard(snapshot.id)
+        self._janitor.consider(*table.unused())
+        await self._janitor.flush()
+        self._merger.consider(snapshot.id for snapshot in table.newest_first(["snapshot", "internal"]))
+        await self._merger.settle()
+        await asyncio.sleep(0)  # The merger's leases report on the next turn of the loop.
+        await self._janitor.flush()
+        await self._eviction.release_offloaded()
+        await host.storage.prune_cache()
+        return max(0, before - sum(row.bytes for row in await self.usage()))
