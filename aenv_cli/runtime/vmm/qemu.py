@@ -1,6 +1,7 @@
 """QEMU's microvm machine, on KVM or by emulation."""
 
 import asyncio
+import json
 import os
 import re
 import shutil
@@ -18,9 +19,9 @@ from aenv_cli.registry.manifest import Platform
 from aenv_cli.runtime.boot import BootImage
 from aenv_cli.runtime.network import GUEST_MAC, USER_NETDEV_OPTIONS
 from aenv_cli.runtime.vmm import host
-from aenv_cli.runtime.vmm.base import KERNEL_ARGUMENTS, MachineSpec
+from aenv_cli.runtime.vmm.base import KERNEL_ARGUMENTS, Disk, MachineSpec, Rates
 from aenv_cli.runtime.vmm.capture import write_pages
-from aenv_cli.runtime.vmm.confine import confine
+from aenv_cli.runtime.vmm.confine import start_confined
 from aenv_cli.runtime.vmm.console import Console, last_words
 from aenv_cli.runtime.vmm.pagemap import read_pages, written_pages
 from aenv_cli.runtime.vmm.process import VmProcess, connect, listen
@@ -40,6 +41,7 @@ class Qemu:
 
     def __init__(self, program: str, version: str, *, kvm: bool, cpu_model: str) -> None:
         self._program = program
+        self.programs = (Path(program),)
         self._kvm = kvm
         self._cpu = cpu_model or ("host" if kvm else _EMULATED_CPU)
         self.platform = Platform(
@@ -47,7 +49,7 @@ class Qemu:
             version=version,
             # The microvm machine has no versioned types, so state is good for one release series.
             state_format=".".join(version.split(".")[:2]),
-            accelerator="kvm" if kvm else "emulation",
+            accelerator=host.accelerator() if kvm else "emulation",
             cpu=host.cpu_identity() if self._cpu == "host" else self._cpu,
         )
 
@@ -64,7 +66,7 @@ class Qemu:
         return cls(program, found[1], kvm=kvm, cpu_model=cpu_model)
 
     async def boot(self, spec: MachineSpec, image: BootImage) -> "QemuMachine":
-        arguments = f"{KERNEL_ARGUMENTS} aenv.transport={self.transport}"
+        arguments = f"{KERNEL_ARGUMENTS} aenv.transport={self.transport} {spec.kernel_arguments}"
         if not self._kvm:
             # Calibrating an emulated clock hangs some boots, and mitigations only slow an emulated CPU.
             arguments += f" tsc_early_khz={host.tsc_khz()} tsc=reliable mitigations=off no_timer_check"
@@ -112,20 +114,16 @@ class Qemu:
                 "virtserialport,chardev=agent,name=aenv",
             ),
             *("-device", "virtio-balloon-device,free-page-reporting=on"),
-            *("-netdev", _netdev(spec, files), "-device", f"virtio-net-device,netdev=net,mac={GUEST_MAC}"),
+            *(*_netdevs(spec, files), "-device", f"virtio-net-device,netdev=net,mac={GUEST_MAC}"),
         ]
         for index, disk in enumerate(spec.disks):
-            access = "read-only=on" if disk.read_only else "discard=unmap"
-            argv += [
-                *(
-                    "-blockdev",
-                    f"file,node-name=disk{index},filename={files.path(disk.path)},locking=off,{access}",
-                ),
-                *("-device", f"virtio-blk-device,drive=disk{index},werror=report,rerror=report"),
-            ]
+            argv += _disk_options(f"disk{index}", disk, spec.rates, files)
         # The user-mode network is QEMU's own sockets, so it has to stay in the host's namespace.
-        prefix = confine(spec.folder, host_network=spec.link.kind == "user", kvm=self._kvm)
-        return QemuMachine(spec.folder, VmProcess.spawn([*prefix, *argv], spec.folder, files.fds))
+        shares_network = spec.link.kind == "user"
+        process = start_confined(
+            argv, spec.folder, files.fds, output=_STATE_FILE, host_network=shares_network, kvm=self._kvm
+        )
+        return QemuMachine(spec.folder, process)
 
 
 class _Inherited(ExitStack):
@@ -144,13 +142,34 @@ class _Inherited(ExitStack):
         return f"/proc/self/fd/{self.keep(os.open(path, os.O_PATH))}"
 
 
-def _netdev(spec: MachineSpec, files: _Inherited) -> str:
+def _disk_options(name: str, disk: Disk, rates: Rates, files: _Inherited) -> list[str]:
+    access = "read-only=on" if disk.read_only else "discard=unmap"
+    options = []
+    if disk.path.is_block_device():
+        # QEMU's user may not open the device, even through /proc. The host's page cache is left out.
+        modes = (os.O_RDONLY,) if disk.read_only else (os.O_RDONLY, os.O_RDWR)
+        fds = [files.keep(os.open(disk.path, mode | os.O_DIRECT)) for mode in modes]
+        for fd in fds:
+            options += ["-add-fd", f"fd={fd},set={fds[0]}"]
+        source = f"host_device,filename=/dev/fdset/{fds[0]},cache.direct=on"
+    else:
+        source = f"file,filename={files.path(disk.path)}"
+    options += ["-blockdev", f"{source},node-name={name},locking=off,{access}"]
+    if rates.disk_bytes or rates.disk_operations:
+        limits = {"bps-total": rates.disk_bytes, "iops-total": rates.disk_operations}
+        options += ["-object", json.dumps({"qom-type": "throttle-group", "id": name, "limits": limits})]
+        options += ["-blockdev", f"throttle,node-name=slow-{name},throttle-group={name},file={name},{access}"]
+        name = f"slow-{name}"
+    return [*options, "-device", f"virtio-blk-device,drive={name},werror=report,rerror=report"]
+
+
+def _netdevs(spec: MachineSpec, files: _Inherited) -> list[str]:
+    """Every guest has the device and a user-mode stack, whose state a snapshot holds, on any link."""
     if spec.link.kind == "tap":
-        return f"tap,id=net,fd={files.keep(spec.link.open_tap())}"
-    if spec.link.kind == "user":
-        return f"user,id=net,{USER_NETDEV_OPTIONS},restrict={'on' if spec.link.restricted else 'off'}"
-    # Every guest has the device, so that a snapshot runs with any network. This one leads nowhere.
-    return "hubport,id=net,hubid=0"
+        tap = f"tap,id=net,fd={files.keep(spec.link.open_tap())}"
+        return ["-netdev", tap, "-netdev", f"user,id=idle,{USER_NETDEV_OPTIONS},restrict=on"]
+    is_open = spec.link.kind == "user" and not spec.link.restricted
+    return ["-netdev", f"user,id=net,{USER_NETDEV_OPTIONS},restrict={'off' if is_open else 'on'}"]
 
 
 class QemuMachine:
@@ -192,7 +211,7 @@ class QemuMachine:
             write_pages(pages, read, memory, Chain(layers) if layers else None)
 
     def commit(self) -> None:
-        (self._folder / _STATE_FILE).unlink(missing_ok=True)
+        """The next save compares the guest's pages with the committed layers."""
 
     async def kill(self) -> None:
         await self.process.kill()
