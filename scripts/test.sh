@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Installs what the tests need and runs them. Arguments go to pytest; --long adds the tests that take minutes.
+set -euo pipefail
+# shellcheck source=scripts/common.sh
+. "$(dirname "$0")/common.sh"
+cd "$CHECKOUT"
+
+install_packages "${HOST_PACKAGES[@]}" docker-registry skopeo umoci busybox-static iproute2 iptables \
+    attr zstd git shellcheck tmux fio
+command -v npm >/dev/null || install_packages nodejs npm
+install_checkout '[dev]'
+
+PATH=$PATH:$CHECKOUT/.tools/bin
+if ! command -v minio >/dev/null; then
+    installer=$(command -v micromamba || command -v mamba || command -v conda || true)
+    if [ -z "$installer" ] || ! "$installer" create -q -y -p .tools -c conda-forge minio-server actionlint; then
+        say "No MinIO, and no conda-forge to get it from: the S3 tests use moto's server in its place"
+        pip install --quiet 'moto[server]'
+    fi
+fi
+
+# Most tests start aenv as a process, and some shells forbid Python to keep what it compiles.
+python -m compileall -q aenv_cli
+exec python -m pytest "$@"
