@@ -1,5 +1,6 @@
 """Layers stacked into one disk."""
 
+import mmap
 import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -76,7 +77,8 @@ class Chain:
 
     def pieces(self) -> Iterator[tuple[int, memoryview]]:
         """Yield all data in order, with its offset. Each view is valid until the next."""
-        buffer = memoryview(bytearray(COPY_BYTES))
+        # Aligned to a page, which the kernel copies fastest.
+        buffer = memoryview(mmap.mmap(-1, COPY_BYTES, mmap.MAP_PRIVATE))
         for start, length in self.extents():
             for offset in range(start, start + length, COPY_BYTES):
                 view = buffer[: start + length - offset]

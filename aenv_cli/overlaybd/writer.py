@@ -22,6 +22,7 @@ class LayerWriter:
 
     def __init__(self, path: Path, *, uuid: str, parent_uuid: str | None, size: int) -> None:
         self.path = path
+        self.size = size
         self._header = lsmt.Header.new(uuid, parent_uuid, size)
         self._partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
         self._action = f"write layer {path}"

@@ -74,6 +74,7 @@ class ZFile:
         self._trailer = trailer = _read_trailer(source)
         self.size = trailer.original_size
         self.block_size = trailer.block_size
+        self.has_checksums = bool(trailer.verify)
         table = read_exactly(source, trailer.index_offset, 4 * trailer.blocks)
         if trailer.flags & _HAS_DIGEST and _crc(table) != trailer.index_crc:
             raise CorruptData("its jump table does not match its checksum")
@@ -107,7 +108,7 @@ class ZFile:
         return range(offset // self.block_size, (offset + length - 1) // self.block_size + 1)
 
     def _decode(self, number: int, stored: bytes) -> bytes:
-        if self._trailer.verify:
+        if self.has_checksums:
             stored, checksum = stored[:-4], int.from_bytes(stored[-4:], "little")
             if _crc(stored, _BLOCK_SEED) != checksum:
                 raise CorruptData(f"block {number} of a compressed layer does not match its checksum")

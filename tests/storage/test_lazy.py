@@ -4,6 +4,7 @@ import errno
 import hashlib
 import os
 import random
+import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -275,3 +276,10 @@ def test_prefetch_leaves_nothing_to_fetch(host, remote, proxy):
     disk = host.attach_disk("d", volume)
     assert all(read(disk, offset) == DATA[offset:][:4096] for offset, _ in ranges)
     assert proxy.requests == requests
+
+
+def test_reads_go_on_when_the_cache_cannot_be_written(host):
+    volume = to_directory(host, host.volume(len(DATA), {0: DATA}))
+    resource.prlimit(host.pid, resource.RLIMIT_FSIZE, (BLOCK, BLOCK))
+    assert host.attach_disk("d", volume).read_bytes() == DATA
+    assert cached_bytes(host) <= host.stats().cache_bytes < MIB

@@ -63,7 +63,7 @@ class Disk(ReadOnlyDisk):
         self._chains = chains
         self._workspace = workspace
         self._max_bytes = max_bytes
-        # Never held while the chain is read, so that a seal does not wait for a store.
+        # Reads of the chain happen outside it, so that a seal does not wait for a store.
         self._lock = threading.Lock()
         self._top: WritableLayer | None = None
         self._closed = False

@@ -45,6 +45,15 @@ _ROOT = 1
 _FOREVER = 1 << 30
 
 
+def _buffer(header_size: int) -> memoryview:
+    """Return room for a header and data. It takes memory only as far as it gets filled.
+
+    The data starts a page: on AMD processors the kernel copies unaligned data at a quarter of the speed.
+    """
+    pages = mmap.mmap(-1, mmap.PAGESIZE + MAX_REQUEST_BYTES, mmap.MAP_PRIVATE)
+    return memoryview(pages)[mmap.PAGESIZE - header_size :]
+
+
 class FuseServer:
     """The folder lists as empty, so that `du` and backups pass it by. Files are named by inode number."""
 
@@ -69,6 +78,7 @@ class FuseServer:
         self._listening: list[None] = []
         self._spares = threading.Condition()
         self._spare_count = 0
+        self._spares_called = 0
         self._thread_slots = threading.Semaphore(MAX_THREADS)
         self._mounted = True
         self._fd = mount(path)
@@ -91,6 +101,7 @@ class FuseServer:
         with self._spares:
             if self._spare_count:
                 self._spare_count -= 1
+                self._spares_called += 1
                 self._spares.notify()
                 return
         if self._thread_slots.acquire(blocking=False):
@@ -104,8 +115,8 @@ class FuseServer:
         """Return whether the thread is needed again."""
         with self._spares:
             self._spare_count += 1
-            # The count is short when a call came just as the wait ran out.
-            if self._spares.wait(_SPARE_THREAD_SECONDS) or not self._spare_count:
+            if self._spares.wait_for(lambda: self._spares_called, _SPARE_THREAD_SECONDS):
+                self._spares_called -= 1
                 return True
             self._spare_count -= 1
             return False
@@ -121,9 +132,7 @@ class FuseServer:
             self._thread_slots.release()
 
     def _serve(self) -> None:
-        # Anonymous mappings take memory only as far as requests fill them.
-        request = memoryview(mmap.mmap(-1, MAX_REQUEST_BYTES + mmap.PAGESIZE, mmap.MAP_PRIVATE))
-        reply = memoryview(mmap.mmap(-1, MAX_REQUEST_BYTES + mmap.PAGESIZE, mmap.MAP_PRIVATE))
+        request, reply = _buffer(_WRITE_DATA), _buffer(_REPLY.size)
         payload = reply[_REPLY.size :]
         fd, buffers, listening = self._fd, (request,), self._listening
         while True:

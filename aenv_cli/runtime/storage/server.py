@@ -143,6 +143,8 @@ def _report(message: Message) -> None:
 def main() -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     os.umask(0o077)
+    # A request gives up the interpreter at each system call, and would wait 5 ms to get it back.
+    sys.setswitchinterval(0.0005)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     status = 1
