@@ -4,6 +4,7 @@
 CHECKOUT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 # What a node runs on. mmdebstrap makes the built-in `base` template.
+# shellcheck disable=SC2034  # The scripts that source this use it.
 HOST_PACKAGES=(qemu-system-x86 fuse3 e2fsprogs util-linux nftables mmdebstrap ca-certificates)
 
 say() { printf '==> %s\n' "$*" >&2; }
@@ -65,6 +66,6 @@ make_environment() {
 install_checkout() {
     make_environment "$CHECKOUT/.venv"
     say "Installing aenv into .venv (the first time compiles the guest agent)"
-    "$CHECKOUT/.venv/bin/pip" install --quiet --editable "$CHECKOUT${1:-}"
+    "$CHECKOUT/.venv/bin/pip" install --quiet --editable "$CHECKOUT$1"
     PATH=$CHECKOUT/.venv/bin:$PATH
 }

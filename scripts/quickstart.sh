@@ -5,7 +5,7 @@ set -euo pipefail
 . "$(dirname "$0")/common.sh"
 
 install_packages "${HOST_PACKAGES[@]}"
-install_checkout
+install_checkout ''
 
 scratch=$(mktemp -d)
 export AENV_HOME=$scratch/first AENV_NETWORK=none
