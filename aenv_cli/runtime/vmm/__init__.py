@@ -1,7 +1,19 @@
 """Hypervisors behind one interface."""
 
-from aenv_cli.runtime.vmm.base import Disk, Machine, MachineSpec, Vmm
+from aenv_cli.runtime.vmm.base import Disk, Machine, MachineSpec, Rates, Vmm
 from aenv_cli.runtime.vmm.choice import Choice, check_restorable, choose_vmm
 from aenv_cli.runtime.vmm.process import VmProcess
+from aenv_cli.runtime.vmm.strays import end_machines
 
-__all__ = ["Choice", "Disk", "Machine", "MachineSpec", "VmProcess", "Vmm", "check_restorable", "choose_vmm"]
+__all__ = [
+    "Choice",
+    "Disk",
+    "Machine",
+    "MachineSpec",
+    "Rates",
+    "VmProcess",
+    "Vmm",
+    "check_restorable",
+    "choose_vmm",
+    "end_machines",
+]

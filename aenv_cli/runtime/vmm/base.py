@@ -22,8 +22,18 @@ KERNEL_ARGUMENTS = (
 
 @dataclass(frozen=True)
 class Disk:
+    # A file or a block device.
     path: Path
     read_only: bool = False
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What a guest may do in a second, on each disk and in each direction of its network. 0 is no limit."""
+
+    disk_bytes: int = 0
+    disk_operations: int = 0
+    network_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,9 @@ class MachineSpec:
     # The first is /dev/vda.
     disks: Sequence[Disk]
     link: Link
+    rates: Rates = Rates()
+    # Added to the usual ones at a boot.
+    kernel_arguments: str = ""
 
 
 class Machine(Protocol):
@@ -72,6 +85,10 @@ class Machine(Protocol):
 class Vmm(Protocol):
     @property
     def platform(self) -> Platform: ...
+
+    @property
+    def programs(self) -> Sequence[Path]:
+        """The VMM's executable, and any other that starts it."""
 
     @property
     def transport(self) -> Literal["serial", "vsock"]: ...

@@ -4,23 +4,40 @@ import asyncio
 import contextlib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from aenv_cli.runtime.vmm.process import VMM_LOG
 
 CONSOLE_LOG = "console.log"
 CONSOLE_LIMIT = 256 << 10
-_CAUSES = re.compile(r"Kernel panic|reboot: |aenv-agent")
+_CAUSES = re.compile(r"Kernel panic|reboot: |aenv-agent|intercepting signal|bad syscall|[Uu]nexpected exit")
+# Each byte that a guest prints can wake the node, so a flood is read in bursts.
+_BURST_READS, _REST_SECONDS = 256, 0.02
 
 
 class Console:
-    def __init__(self, fd: int, folder: Path) -> None:
+    def __init__(self, fd: int, folder: Path, on_output: Callable[[], None] = lambda: None) -> None:
         """Take over `fd`, a socket or a pipe."""
         self._fd = fd
+        self._on_output = on_output
+        self._reads = 0
         self._path = folder / CONSOLE_LOG
         self._loop = asyncio.get_running_loop()
         os.set_blocking(fd, False)
-        self._loop.add_reader(fd, self._copy)
+        self._listen()
+
+    def _listen(self) -> None:
+        if self._fd >= 0:
+            self._loop.add_reader(self._fd, self._wake)
+
+    def _wake(self) -> None:
+        self._copy()
+        self._on_output()
+        self._reads += 1
+        if self._fd >= 0 and self._reads % _BURST_READS == 0:
+            self._loop.remove_reader(self._fd)
+            self._loop.call_later(_REST_SECONDS, self._listen)
 
     def close(self) -> None:
         self._copy()

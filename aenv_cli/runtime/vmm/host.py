@@ -1,6 +1,10 @@
-"""Facts about the host's processor."""
+"""Facts about the host's processor and its KVM."""
 
 import functools
+import os
+from pathlib import Path
+
+KVM = Path("/dev/kvm")
 
 
 @functools.cache
@@ -24,3 +28,26 @@ def cpu_identity() -> str:
 def tsc_khz() -> int:
     # "cpu MHz" moves with frequency scaling; BogoMIPS is twice the time stamp counter's rate.
     return round(float(cpu_info()["bogomips"]) * 500)
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def is_pvm() -> bool:
+    """Whether KVM here is PVM, which needs no help from the CPU but runs only guests built for it."""
+    return Path("/sys/module/kvm_pvm").exists()
+
+
+def accelerator() -> str:
+    return "pvm" if is_pvm() else "kvm"
+
+
+def kvm_obstacle() -> str | None:
+    try:
+        os.close(os.open(KVM, os.O_RDWR))
+    except FileNotFoundError:
+        return f"{KVM} does not exist"
+    except OSError as error:
+        return f"{KVM} does not open: {error.strerror}"
+    return None

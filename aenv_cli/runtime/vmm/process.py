@@ -8,11 +8,13 @@ import socket
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 from aenv_cli.errors import MissingDependency
 from aenv_cli.files import socket_address
 
 VMM_LOG = "vmm.log"
+Child: TypeAlias = "subprocess.Popen[bytes]"
 
 
 def start_time(pid: int) -> int | None:
@@ -24,8 +26,32 @@ def start_time(pid: int) -> int | None:
     return None if state == b"Z" else int(rest[18])
 
 
+def start_child(
+    argv: Sequence[str],
+    folder: Path,
+    *,
+    fds: Sequence[int] = (),
+    cwd: Path | None = None,
+    stdout: int | None = None,
+) -> Child:
+    with open(folder / VMM_LOG, "ab") as log:
+        try:
+            return subprocess.Popen(
+                argv,
+                cwd=cwd or folder,
+                env={"PATH": os.environ.get("PATH", os.defpath)},
+                stdin=subprocess.DEVNULL,
+                stdout=log if stdout is None else stdout,
+                stderr=log,
+                pass_fds=fds,
+                start_new_session=True,
+            )
+        except FileNotFoundError:
+            raise MissingDependency(f"{argv[0]} is not installed", hint="run `aenv doctor`") from None
+
+
 class VmProcess:
-    def __init__(self, pid: int, child: "subprocess.Popen[bytes] | None" = None) -> None:
+    def __init__(self, pid: int, child: "Child | None" = None) -> None:
         self.pid = pid
         self._child = child
         self._pidfd = os.pidfd_open(pid)
@@ -33,26 +59,6 @@ class VmProcess:
         self._loop = asyncio.get_running_loop()
         self._ended = asyncio.Event()
         self._loop.add_reader(self._pidfd, self._reap)
-
-    @classmethod
-    def spawn(
-        cls, argv: Sequence[str], folder: Path, fds: Sequence[int], stdout: int | None = None
-    ) -> "VmProcess":
-        with open(folder / VMM_LOG, "ab") as log:
-            try:
-                child = subprocess.Popen(
-                    argv,
-                    cwd=folder,
-                    env={"PATH": os.environ.get("PATH", os.defpath)},
-                    stdin=subprocess.DEVNULL,
-                    stdout=log if stdout is None else stdout,
-                    stderr=log,
-                    pass_fds=fds,
-                    start_new_session=True,
-                )
-            except FileNotFoundError:
-                raise MissingDependency(f"{argv[0]} is not installed", hint="run `aenv doctor`") from None
-        return cls(child.pid, child)
 
     @classmethod
     def find(cls, pid: int, started: int) -> "VmProcess | None":

@@ -1,0 +1,143 @@
+"""One Firecracker process."""
+
+import asyncio
+import os
+import socket
+import stat
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from aenv_cli.errors import AenvError
+from aenv_cli.overlaybd import LayerWriter
+from aenv_cli.runtime.vmm.console import Console, last_words
+from aenv_cli.runtime.vmm.firecracker import diffs
+from aenv_cli.runtime.vmm.firecracker.api import Api, Refused
+from aenv_cli.runtime.vmm.firecracker.jail import API_SOCKET, IN_RAM, ON_DISK, VSOCK, Jail
+from aenv_cli.runtime.vmm.process import VmProcess
+
+# Firecracker's standard output: the serial console and its own log. It drops what a full pipe cannot take.
+CONSOLE_PIPE = "console.pipe"
+_AGENT_PORT = 1024
+_DIFF, _STATE = "memory.diff", f"{IN_RAM}/device.state"
+_MAX_STATE = 16 << 20
+_START_SECONDS = 60
+_API_RETRY_SECONDS = 0.01
+
+
+class FirecrackerMachine:
+    def __init__(self, folder: Path, process: VmProcess) -> None:
+        self.process = process
+        self._folder = folder
+        self._jail = Jail(process)
+        self.api = Api(lambda: self._jail.connect(API_SOCKET))
+        self._printed = asyncio.Event()
+        pipe = os.open(folder / CONSOLE_PIPE, os.O_RDONLY | os.O_NONBLOCK)
+        self._console = Console(pipe, folder, self._printed.set)
+        self._changing = asyncio.Lock()
+        self._saved_since_freeze = False
+
+    async def wait_for_api(self) -> None:
+        """Firecracker logs a line once it listens, so each line is a reason to try."""
+        deadline = asyncio.get_running_loop().time() + _START_SECONDS
+        while asyncio.get_running_loop().time() < deadline:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_API_RETRY_SECONDS):
+                    await self._printed.wait()
+            self._printed.clear()
+            self.check_running()
+            with suppress(OSError):
+                await self.api.open()
+                return
+        raise AenvError(f"Firecracker did not open its API in {_START_SECONDS} s", hint="run `aenv doctor`")
+
+    def check_running(self) -> None:
+        if not self.process.running:
+            self.release()
+            raise AenvError(f"Firecracker has exited: {last_words(self._folder)}", hint="run `aenv doctor`")
+
+    async def dial(self) -> socket.socket:
+        self.check_running()
+        stream = self._jail.connect(VSOCK)
+        try:
+            stream.send(b"CONNECT %d\n" % _AGENT_PORT, socket.MSG_NOSIGNAL)
+            if not (await asyncio.get_running_loop().sock_recv(stream, 32)).startswith(b"OK "):
+                raise ConnectionRefusedError("nothing listens on its vsock port")
+        except BaseException:
+            stream.close()
+            raise
+        return stream
+
+    async def freeze(self) -> None:
+        async with self._changing:
+            self._saved_since_freeze = False
+            await self.api.call("PATCH", "/vm", {"state": "Paused"})
+            # Writes to a block device wait in the host's page cache, where a seal would miss them.
+            for name in self._jail.block_devices():
+                await asyncio.to_thread(_flush, self._jail.open(name, stat.S_ISBLK))
+
+    async def thaw(self) -> None:
+        # After any resume, 1.16 lets nothing in by vsock until the guest has confirmed a reset, which
+        # only a snapshot sends. So a running guest is left alone, and a paused one gets its reset.
+        async with self._changing:
+            if not self._saved_since_freeze:
+                if (await self.api.call("GET", "/"))["state"] != "Paused":
+                    return
+                with suppress(Refused):  # It fails at the first file, before it takes the dirty log.
+                    await self._create_snapshot(state=".", memory=".")
+            self._saved_since_freeze = False
+            await self.api.call("PATCH", "/vm", {"state": "Resumed"})
+
+    async def save(self, memory: LayerWriter, earlier: Sequence[Path]) -> bytes:
+        # Each snapshot clears the dirty log, so all go into one file until `commit` removes it.
+        with diffs.room_in_ram(memory.size) as fits:
+            place = self._uncommitted_place() or self._new_place(fits)
+            await self._create_snapshot(state=_STATE, memory=f"{place}/{_DIFF}")
+            self._saved_since_freeze = True
+            await asyncio.to_thread(_convert, self._jail.open(f"{place}/{_DIFF}"), memory)
+        with open(self._jail.open(_STATE), "rb") as state:
+            return state.read(_MAX_STATE)
+
+    def _uncommitted_place(self) -> str | None:
+        for place in (IN_RAM, ON_DISK):
+            with suppress(FileNotFoundError):
+                os.close(self._jail.open(f"{place}/{_DIFF}"))
+                return place
+        return None
+
+    def _new_place(self, fits_in_ram: bool) -> str:
+        # Firecracker fsyncs the file, which costs nothing on a tmpfs.
+        return IN_RAM if fits_in_ram or not diffs.keeps_holes(self._folder.parent) else ON_DISK
+
+    async def _create_snapshot(self, *, state: str, memory: str) -> None:
+        request = {"snapshot_type": "Diff", "snapshot_path": state, "mem_file_path": memory}
+        await self.api.call("PUT", "/snapshot/create", request)
+
+    def commit(self) -> None:
+        for place in (IN_RAM, ON_DISK):
+            with suppress(OSError), self._jail.folder(place) as folder:
+                # Freeing the pages takes a while, and falls to whoever closes the file last.
+                fd = os.open(_DIFF, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+                try:
+                    os.unlink(_DIFF, dir_fd=folder)
+                finally:
+                    asyncio.get_running_loop().run_in_executor(None, os.close, fd)
+
+    async def kill(self) -> None:
+        await self.process.kill()
+        self.release()
+
+    def release(self) -> None:
+        self.api.close()
+        self.process.release()
+        self._console.close()
+
+
+def _flush(fd: int) -> None:
+    with open(fd, "rb", buffering=0):
+        os.fsync(fd)
+
+
+def _convert(fd: int, layer: LayerWriter) -> None:
+    with open(fd, "rb", buffering=0):
+        diffs.write_layer(fd, layer)
