@@ -250,7 +250,6 @@ def s3_server(folder: Path, *, tls: Certificate | None = None) -> Iterator[S3Ser
     port = free_port()
     endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{port}"
     access_key, secret_key = "tests-access-key", "tests-secret-key"
-    env = {}
     if minio := shutil.which("minio"):
         argv = [minio, "server", "--quiet", "--address", f"127.0.0.1:{port}", folder / "data"]
         argv += ["--certs-dir", tls.cert.parent] if tls else []
@@ -265,6 +264,7 @@ def s3_server(folder: Path, *, tls: Certificate | None = None) -> Iterator[S3Ser
         argv = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
         argv += ["-c", tls.cert, "-k", tls.key] if tls else []
         ready_url = endpoint
+        env = {"S3_IGNORE_SUBDOMAIN_BUCKETNAME": "true"}
     with _process(argv, folder / "log", ready_url, env) as process:
         server = S3Server(endpoint, process, access_key, secret_key, bool(minio), tls.cert if tls else None)
         server.client().create_bucket(Bucket=server.bucket)
