@@ -8,6 +8,7 @@ from pathlib import Path
 
 from aenv_cli.registry.manifest import ImageConfig
 from aenv_cli.runtime.boot.packages import cached, run_tool, unpack_packages
+from aenv_cli.runtime.templates import base
 
 
 @dataclass(frozen=True)
@@ -60,4 +61,8 @@ def _tiny() -> Builtin:
     return Builtin([cached("templates/tiny-1", _make_tiny) / "layer.tar"], ImageConfig(cmd=("/bin/sh",)))
 
 
-BUILTINS: dict[str, Callable[[], Builtin]] = {"tiny": _tiny}
+def _base() -> Builtin:
+    return Builtin([base.base_layer()], base.CONFIG, ready_cmd=base.READY_CMD)
+
+
+BUILTINS: dict[str, Callable[[], Builtin]] = {"tiny": _tiny, "base": _base}

@@ -1,9 +1,19 @@
 """E2B's control plane, in both of its generations, and AgentENV's additions to it."""
 
-from aenv_cli.server.control import creation, lifecycle, listing, nodes, snapshots, telemetry, unsupported
+from aenv_cli.server.control import (
+    creation,
+    lifecycle,
+    listing,
+    nodes,
+    snapshots,
+    telemetry,
+    templates,
+    unsupported,
+)
 
 routers = [
-    module.router for module in (creation, telemetry, listing, lifecycle, snapshots, nodes, unsupported)
+    module.router
+    for module in (creation, telemetry, listing, lifecycle, snapshots, templates, nodes, unsupported)
 ]
 
 __all__ = ["routers"]
