@@ -82,6 +82,12 @@ class Busy(AenvError):
     code, status = "busy", 503
 
 
+class NodeStopping(Busy):
+    """The node has not acted on the request, and will not."""
+
+    code = "node_stopping"
+
+
 class NoSpace(AenvError):
     code, status = "no_space", 507
 

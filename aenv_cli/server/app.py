@@ -8,12 +8,17 @@ from aenv_cli.server.auth import RequireKey
 from aenv_cli.server.context import Service
 from aenv_cli.server.control import routers as control_routers
 from aenv_cli.server.errors import handle_errors
+from aenv_cli.server.native import routers as native_routers
+from aenv_cli.server.openapi import describe_api
+from aenv_cli.server.prometheus import CountRequests
+from aenv_cli.server.traffic import SandboxTraffic
 
 
 def create_app(service: Service) -> ASGIApp:
     api = FastAPI(title="aenv", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
     api.state.service = service
     handle_errors(api)
-    for router in control_routers:
+    for router in (*control_routers, *native_routers):
         api.include_router(router)
-    return RequireKey(api, service.api_key)
+    describe_api(api)
+    return CountRequests(SandboxTraffic(RequireKey(api, service.api_key), service), service.registry)

@@ -10,11 +10,15 @@ from fastapi.routing import APIRoute
 from starlette.requests import HTTPConnection
 from starlette.types import Message, Scope
 
+from aenv_cli.credentials import Credentials
 from aenv_cli.errors import LimitExceeded
-from aenv_cli.registry.access import Access
+from aenv_cli.registry.access import Access, RegistryLogin
+from aenv_cli.runtime.agent import Process
 from aenv_cli.runtime.node import Node
 from aenv_cli.runtime.records import Sandbox
 from aenv_cli.server.idempotency import Idempotent
+from aenv_cli.server.prometheus import node_registry
+from aenv_cli.server.usage import Usage
 
 BODY_LIMIT = 1 << 20
 LOCAL = "aenv.local"
@@ -28,7 +32,15 @@ class Service:
     # Empty when there is no TCP listener.
     api_key: str = ""
     creations: Idempotent[Sandbox] = field(default_factory=Idempotent)
+    # The commands that callers are attached to, by the ID that their input and signals come under.
+    commands: dict[str, Process] = field(default_factory=dict)
+    # True from a request to stop, while what runs is being paused.
+    draining: bool = False
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def __post_init__(self) -> None:
+        self.usage = Usage(self.node)
+        self.registry = node_registry(self.node)
 
 
 def is_local(scope: Scope) -> bool:
@@ -51,8 +63,15 @@ NodeDep = Annotated[Node, Depends(_node)]
 def access_for(request: Request, lent: Access | None = None) -> Access:
     """Return what a transfer may use. Only the connection, never the body, opens the host's own paths."""
     lent = lent or Access()
-    mirror = lent.mirror or service_of(request).node.settings.registry_mirror
-    return lent.model_copy(update={"local_paths": is_local(request.scope), "mirror": mirror})
+    node = service_of(request).node
+    saved = {host: RegistryLogin(**login) for host, login in Credentials.load(node.home).logins.items()}
+    return lent.model_copy(
+        update={
+            "local_paths": is_local(request.scope),
+            "mirror": lent.mirror or node.settings.registry_mirror,
+            "logins": saved | lent.logins,
+        }
+    )
 
 
 def limited(request: Request, limit: int = BODY_LIMIT) -> Request:
@@ -81,8 +100,12 @@ class _Route(APIRoute):
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
+
+        async def handle_limited(request: Request) -> Response:
+            return await handle(limited(request))
+
         # A route without a body model streams the body itself, or ignores it.
-        return (lambda request: handle(limited(request))) if self.body_field else handle
+        return handle_limited if self.body_field else handle
 
 
 def api_router(tag: str, prefix: str = "") -> APIRouter:

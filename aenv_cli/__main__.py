@@ -1,0 +1,3 @@
+from aenv_cli.commands import main
+
+main()

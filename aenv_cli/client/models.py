@@ -1,0 +1,140 @@
+"""What the node answers. Each record keeps the JSON that it was made from, as `raw`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal, NamedTuple, Self
+
+from aenv_cli.errors import AenvError, error_class
+
+Json = dict[str, Any]
+State = Literal["running", "paused", "crashed"]
+_NEVER = 9999
+
+
+def error_of(body: Mapping[str, Any]) -> AenvError:
+    return error_class(body.get("error_code", ""))(body["message"], hint=body.get("hint"))
+
+
+class Step(NamedTuple):
+    """Where a transfer is. Later steps with the same `subject` replace it."""
+
+    subject: str
+    action: str
+    done: int
+    total: int | None
+
+
+Progress = Callable[[Step], None]
+
+
+@dataclass(frozen=True)
+class SandboxInfo:
+    id: str
+    name: str
+    state: State
+    template: str
+    cpus: int
+    memory_mb: int
+    disk_mb: int
+    created_at: datetime
+    # When it times out, or when it stopped running. None is never.
+    end_at: datetime | None
+    labels: Mapping[str, str]
+    # The nearest snapshot or template above it, and the sandbox that it is a fork of.
+    parent_id: str
+    forked_from: str
+    crash_reason: str
+    warnings: tuple[str, ...]
+    raw: Json = field(repr=False, compare=False)
+
+    @classmethod
+    def parse(cls, raw: Json) -> Self:
+        end = datetime.fromisoformat(raw["endAt"])
+        return cls(
+            id=raw["sandboxID"],
+            name=raw.get("name", ""),
+            state=raw["state"],
+            template=raw.get("alias") or raw["templateID"],
+            cpus=raw["cpuCount"],
+            memory_mb=raw["memoryMB"],
+            disk_mb=raw["diskSizeMB"],
+            created_at=datetime.fromisoformat(raw["createdAt"]),
+            end_at=None if end.year == _NEVER else end,
+            labels=raw["metadata"],
+            parent_id=raw.get("parentID", ""),
+            forked_from=raw.get("forkedFrom", ""),
+            crash_reason=raw.get("crashReason", ""),
+            warnings=tuple(raw.get("warnings", ())),
+            raw=raw,
+        )
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A saved sandbox, or a template."""
+
+    id: str
+    names: tuple[str, ...]
+    kind: Literal["template", "snapshot"]
+    cpus: int
+    memory_mb: int
+    created_at: datetime
+    # The bytes that it added to its parent's.
+    size: int
+    # Whether it would survive a power cut.
+    durable: bool
+    sandbox_id: str
+    parent_id: str
+    image: str
+    raw: Json = field(repr=False, compare=False)
+
+    @classmethod
+    def parse(cls, raw: Json) -> Self:
+        return cls(
+            id=raw["snapshotID"],
+            names=tuple(raw["names"]),
+            kind=raw["kind"],
+            cpus=raw["cpuCount"],
+            memory_mb=raw["memoryMB"],
+            created_at=datetime.fromisoformat(raw["createdAt"]),
+            size=raw["sizeBytes"],
+            durable=raw["durable"],
+            sandbox_id=raw.get("sandboxID", ""),
+            parent_id=raw.get("parentID", ""),
+            image=raw.get("image", ""),
+            raw=raw,
+        )
+
+
+def reference_of(snapshot: Snapshot | str) -> str:
+    return snapshot if isinstance(snapshot, str) else snapshot.id
+
+
+class Pushed(NamedTuple):
+    layers_uploaded: int
+    layers_skipped: int
+    bytes_uploaded: int
+
+
+class Output(NamedTuple):
+    # A terminal's output comes as "stdout".
+    stream: Literal["stdout", "stderr"]
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Completed:
+    # As a shell gives it: 128 plus a fatal signal's number, and 126 or 127 where the command cannot run.
+    exit_code: int
+    stdout: bytes
+    stderr: bytes
+    timed_out: bool = False
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0
+
+    @property
+    def text(self) -> str:
+        return self.stdout.decode(errors="replace")

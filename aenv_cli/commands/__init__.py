@@ -1,0 +1,5 @@
+"""The `aenv` command. Each verb has a file, which parses, calls the client and prints."""
+
+from aenv_cli.commands.dispatch import main
+
+__all__ = ["main"]

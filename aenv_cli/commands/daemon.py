@@ -1,0 +1,44 @@
+from aenv_cli.client.daemon import has_leftovers, node_status, stop_node
+from aenv_cli.client.launcher import node_log
+from aenv_cli.commands import options
+from aenv_cli.commands.output import complain, print_json, say, wants_json
+from aenv_cli.config import Home
+
+
+def status(output: options.Output = None) -> int:
+    """Tell whether this home's node runs.
+
+    It exits with 1 where none does, and never starts one.
+
+    $ aenv daemon status
+    """
+    home = Home.from_env()
+    node = node_status(home)
+    if wants_json(output):
+        print_json({"running": bool(node), "home": str(home.root), **(node or {})})
+    elif node:
+        counts = ", ".join(f"{count} {state}" for state, count in node["sandboxes"].items())
+        print(f"aenv {node['version']} runs on {home.root} as process {node['pid']}.\nSandboxes: {counts}.")
+        print("It was started by `aenv serve`." if node["serving"] else f"Its log is {node_log(home)}.")
+    else:
+        left = " The last one left machines behind, which `aenv daemon stop` pauses." * has_leftovers(home)
+        print(f"No node runs on {home.root}.{left}")
+    return 0 if node else 1
+
+
+def stop() -> int:
+    """Pause what runs, and stop this home's node.
+
+    No process and no mount stays, even after a node that was killed. The next command starts a new node,
+    which reads the settings anew.
+
+    $ aenv daemon stop
+    """
+    failures = stop_node(Home.from_env())
+    if failures is None:
+        say("No node was running.")
+    for failure in failures or ():
+        complain(failure)
+    if failures:
+        say(f"{len(failures)} sandboxes could not be paused. They still run, and the next node adopts them.")
+    return 1 if failures else 0

@@ -1,0 +1,113 @@
+"""Arguments and options that several verbs share."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+from aenv_cli.commands.output import Format
+from aenv_cli.errors import InvalidInput
+from aenv_cli.files import read_text
+
+
+def _mebibytes(text: str | int) -> int:
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *(?:([mgt])(?:i?b)?)?", str(text).strip().lower(), re.ASCII)
+    if not match:
+        raise BadParameter(f"{text!r} is not a size, such as 512 (in MiB) or 2G")
+    return round(float(match[1]) * 1024 ** "mgt".index(match[2] or "m"))
+
+
+# The completions offer names for these metavars: SANDBOX, SNAPSHOT, TEMPLATE, TARGET and STATE.
+SandboxArgument = Annotated[str, Argument(metavar="SANDBOX", help="A name, an ID or a unique prefix of one.")]
+SandboxArguments = Annotated[list[str], Argument(metavar="SANDBOX...", help="Names, IDs or unique prefixes.")]
+
+Output = Annotated[
+    Format | None, Option("--output", "-o", help="A table on a terminal and JSON in a pipe, unless given.")
+]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only the IDs.")]
+Sync = Annotated[bool, Option("--sync", help="Return only once the state would survive a power cut.")]
+
+Env = Annotated[
+    list[str] | None,
+    Option("--env", "-e", metavar="KEY=VALUE", help="Set a variable; a bare KEY passes yours."),
+]
+EnvFile = Annotated[
+    list[Path] | None, Option("--env-file", metavar="FILE", help="Read variables from lines of KEY=VALUE.")
+]
+Labels = Annotated[list[str] | None, Option("--label", "-l", metavar="KEY=VALUE", help="Attach a label.")]
+LabelFilter = Annotated[
+    list[str] | None, Option("--label", "-l", metavar="KEY[=VALUE]", help="Only sandboxes with this label.")
+]
+Interactive = Annotated[bool, Option("--interactive", "-i", help="Pass standard input on.")]
+Tty = Annotated[bool, Option("--tty", "-t", help="Give the command a terminal.")]
+Workdir = Annotated[str, Option("--workdir", "-w", metavar="DIR", help="Run in this folder.")]
+User = Annotated[
+    str, Option("--user", "-u", metavar="USER", help="Run as NAME or UID, with an optional :GROUP.")
+]
+
+Name = Annotated[str, Option("--name", metavar="NAME", help="A name to use in place of the ID.")]
+Cpus = Annotated[
+    int,
+    Option("--cpu", "--cpus", "--cpu-count", metavar="N", show_default=False, help="The number of vCPUs."),
+]
+Memory = Annotated[
+    int,
+    Option(
+        "--mem",
+        "--memory",
+        "--memory-mb",
+        metavar="SIZE",
+        parser=_mebibytes,
+        show_default=False,
+        help="The RAM, in MiB or as 2G.",
+    ),
+]
+DiskSize = Annotated[
+    int,
+    Option(
+        "--disk-size",
+        metavar="SIZE",
+        parser=_mebibytes,
+        show_default=False,
+        help="The disk, in MiB or as 100G.",
+    ),
+]
+Init = Annotated[str, Option("--init", metavar="PATH", help="Boot the image's own init, such as /sbin/init.")]
+
+
+def variables(pairs: Iterable[str] | None, files: Iterable[Path] | None) -> dict[str, str]:
+    """As in Docker, a value is all that follows the `=`, quotes included."""
+    entries = [
+        (f"{path}: line {number}", line.lstrip())
+        for path in files or ()
+        for number, line in enumerate(read_text(path).split("\n"), 1)
+        if line.strip() and not line.lstrip().startswith("#")
+    ]
+    env = {}
+    for where, entry in [*entries, *(("--env", pair) for pair in pairs or ())]:
+        key, equals, value = entry.partition("=")
+        key = key.removeprefix("export ").strip()
+        if not re.fullmatch(r"[^\s\0]+", key):
+            raise InvalidInput(f"{where}: {key[:80]!r} cannot name a variable", hint="write KEY=VALUE")
+        if equals or key in os.environ:
+            env[key] = value if equals else os.environ[key]
+    return env
+
+
+def label_filter(texts: Iterable[str] | None) -> dict[str, str | None]:
+    parts = [text.partition("=") for text in texts or ()]
+    if not all(key for key, _, _ in parts):
+        raise BadParameter("a label needs a key, as in task=42")
+    return {key: value if equals else None for key, equals, value in parts}
+
+
+def labels_of(texts: Iterable[str] | None) -> dict[str, str]:
+    return {key: value or "" for key, value in label_filter(texts).items()}
+
+
+def guest_command(words: list[str] | None) -> list[str]:
+    """Drop the `--` that may stand before a command."""
+    return words[1:] if words and words[0] == "--" else words or []

@@ -1,0 +1,25 @@
+from typing import Annotated
+
+from typer import Argument
+
+from aenv_cli.client import Client
+from aenv_cli.commands.output import say, size
+from aenv_cli.commands.progress import showing_progress
+
+
+def push(
+    snapshot: Annotated[str, Argument(metavar="SNAPSHOT", help="A snapshot or a template.")],
+    destination: Annotated[str, Argument(metavar="DEST", help="Where it goes.")],
+) -> None:
+    """Copy a snapshot to a store, or its disk to a registry.
+
+    DEST is s3://BUCKET/PREFIX/NAME or file:///DIR/NAME. Names under one prefix share layers, and only those
+    that the store lacks are sent. A registry reference publishes the disk as an OverlayBD image.
+
+    $ aenv push s1 s3://bucket/snaps/s1
+    $ aenv push ubuntu registry.example.com/team/ubuntu:overlaybd
+    """
+    with Client() as client, showing_progress() as progress:
+        sent = client.push(snapshot, destination, progress=progress)
+    total = sent.layers_uploaded + sent.layers_skipped
+    say(f"Pushed {destination}: sent {sent.layers_uploaded} of {total} layers, {size(sent.bytes_uploaded)}.")

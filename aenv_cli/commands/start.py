@@ -1,0 +1,87 @@
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Argument, Option
+
+from aenv_cli.client import Client
+from aenv_cli.commands import options
+from aenv_cli.commands.connect import enter
+from aenv_cli.commands.output import warn
+from aenv_cli.commands.progress import showing_progress
+
+
+class Network(StrEnum):
+    default = "default"
+    none = "none"
+
+
+NetworkOption = Annotated[Network, Option("--network", help="With none, only what --allow names is reached.")]
+Allow = Annotated[
+    list[str] | None, Option("--allow", metavar="HOST", help="Reach this address, CIDR range or domain.")
+]
+Deny = Annotated[
+    list[str] | None, Option("--deny", metavar="CIDR", help="Never reach this address or range.")
+]
+
+
+def has_internet(network: Network, allow: list[str] | None, deny: list[str] | None) -> bool:
+    """An allow list on its own means that nothing else is allowed."""
+    return network is Network.default and not (allow and not deny)
+
+
+def start(
+    target: Annotated[
+        str, Argument(metavar="[TARGET]", show_default=False, help="A template, a snapshot or an image.")
+    ] = "",
+    detach: Annotated[bool, Option("--detach", "-d", help="Print the ID, and open no shell.")] = False,
+    name: options.Name = "",
+    timeout: Annotated[
+        int, Option(metavar="SECONDS", min=0, help="Pause it after this long; 0 is never.")
+    ] = 300,
+    env: options.Env = None,
+    env_file: options.EnvFile = None,
+    label: options.Labels = None,
+    cpu: options.Cpus = 0,
+    mem: options.Memory = 0,
+    disk_size: options.DiskSize = 0,
+    init: options.Init = "",
+    network: NetworkOption = Network.default,
+    allow: Allow = None,
+    deny: Deny = None,
+    secure: Annotated[bool, Option("--secure", help="Demand a token from E2B's SDKs.")] = False,
+    cold: Annotated[bool, Option("--cold", help="Boot TARGET's disk; TARGET may also be a sandbox.")] = False,
+) -> int:
+    """Start a sandbox, and open a shell in it.
+
+    An image that is absent is pulled first. Without TARGET, the template last pulled starts, else the
+    built-in `tiny`. Another size costs one boot, which is then cached. The sandbox outlives the shell;
+    at its timeout it is paused, not lost.
+
+    $ aenv start ubuntu:22.04
+    $ id=$(aenv start -d ubuntu --mem 2G -l task=42)
+    $ aenv start -d ubuntu --allow pypi.org --allow '*.pythonhosted.org'
+    """
+    with Client() as client:
+        with showing_progress() as progress:
+            sandbox = client.start(
+                target,
+                name=name,
+                timeout=timeout,
+                env=options.variables(env, env_file),
+                labels=options.labels_of(label),
+                cpus=cpu,
+                memory_mb=mem,
+                disk_mb=disk_size,
+                init=init,
+                cold=cold,
+                secure=secure,
+                internet=has_internet(network, allow, deny),
+                allow=allow or (),
+                deny=deny or (),
+                progress=progress,
+            )
+        warn(sandbox.info.warnings)
+        if detach:
+            print(sandbox.id)
+            return 0
+        return enter(sandbox)

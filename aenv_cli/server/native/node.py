@@ -1,0 +1,53 @@
+"""The node itself."""
+
+import os
+
+from fastapi import Request
+
+from aenv_cli import __version__
+from aenv_cli.errors import Conflict, Forbidden
+from aenv_cli.server.context import is_local, service_of
+from aenv_cli.server.errors import error_body
+from aenv_cli.server.native.routing import Body, native_router
+
+router = native_router(while_draining=True)
+
+
+class Stop(Body):
+    # Leave the running sandboxes to the node that takes this one's place.
+    hand_over: bool = False
+
+
+@router.get("/node")
+async def status(request: Request) -> dict[str, object]:
+    service = service_of(request)
+    count = service.node.catalog.sandboxes.count
+    here = {"pid": os.getpid(), "home": str(service.node.home.root)} if is_local(request.scope) else {}
+    return {
+        "version": __version__,
+        **here,
+        "serving": bool(service.api_key),
+        "sandboxes": {"running": count("running"), "paused": count("paused"), "crashed": count("crashed")},
+    }
+
+
+@router.post("/node/stop")
+async def stop(body: Stop, request: Request) -> dict[str, object]:
+    """Pause what runs and stop. The `failures` are the sandboxes that were left running."""
+    service = service_of(request)
+    if not is_local(request.scope):
+        raise Forbidden(
+            "a node cannot be stopped over the network", hint="run `aenv daemon stop` on its host"
+        )
+    if body.hand_over and service.api_key:
+        raise Conflict(
+            f"`aenv serve` already runs on {service.node.home.root}, as process {os.getpid()}",
+            hint="stop it with `aenv daemon stop`, or set another AENV_HOME",
+        )
+    service.draining = True
+    service.node.leave_running = body.hand_over
+    try:
+        failures = [] if body.hand_over else await service.node.sandboxes.pause_all()
+    finally:
+        service.stopping.set()
+    return {"failures": [error_body(error) for error in failures]}

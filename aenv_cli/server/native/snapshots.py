@@ -1,0 +1,98 @@
+"""Templates and snapshots: pulling, pushing, listing and removing them."""
+
+import asyncio
+from dataclasses import asdict
+from typing import Literal
+
+from fastapi import Request, Response
+from pydantic import Field
+from pydantic.alias_generators import to_camel
+
+from aenv_cli.registry.access import Access, RegistryLogin
+from aenv_cli.registry.progress import Progress
+from aenv_cli.registry.reference import default_name, parse_host
+from aenv_cli.registry.session import check_login
+from aenv_cli.runtime.records import SnapshotKind
+from aenv_cli.runtime.templates import Readiness, Recipe
+from aenv_cli.server.context import NodeDep, access_for
+from aenv_cli.server.native.routing import Body, Reference, native_router
+from aenv_cli.server.native.sandboxes import Sized
+from aenv_cli.server.native.streams import with_progress
+from aenv_cli.server.views import SnapshotInfo, Text, info_of
+
+router = native_router()
+
+
+class Pull(Sized):
+    source: Text
+    name: Text = ""
+    start_cmd: Text = ""
+    ready_cmd: Text = ""
+    probe: int = Field(default=0, ge=0, le=0xFFFF)
+    # For the template to get ready, in seconds.
+    timeout: int = Field(default=600, ge=1, lt=1 << 31)
+    eager: bool = False
+
+
+class Push(Body):
+    destination: Text
+    access: Access = Access()
+
+
+class Login(Body):
+    registry: Text
+    # Without one, the registry's name is only brought to the spelling that logins are saved under.
+    login: RegistryLogin | None = None
+    access: Access = Access()
+
+
+@router.post("/snapshots/pull")
+async def pull(body: Pull, node: NodeDep, request: Request) -> Response:
+    """Stream the progress, and then the template."""
+    readiness = Readiness(body.probe, body.timeout)
+    recipe = Recipe(body.source, body.shape, body.start_cmd, body.ready_cmd, readiness, body.eager)
+    name, access = body.name or default_name(body.source), access_for(request, body.access)
+
+    async def work(progress: Progress) -> SnapshotInfo:
+        return info_of(await node.templates.pull(recipe, name, access, progress))
+
+    return with_progress(work)
+
+
+@router.post("/snapshot/push")
+async def push(snapshot: Reference, body: Push, node: NodeDep, request: Request) -> Response:
+    """Stream the progress, and then what was uploaded."""
+    found, access = node.snapshots.find(snapshot), access_for(request, body.access)
+
+    async def work(progress: Progress) -> object:
+        result = await node.transfers.push(found, body.destination, access, progress)
+        return {to_camel(key): value for key, value in asdict(result).items()}
+
+    return with_progress(work)
+
+
+@router.get("/snapshots")
+async def list_snapshots(
+    node: NodeDep, kind: Literal["template", "snapshot"] | None = None
+) -> list[SnapshotInfo]:
+    kinds: list[SnapshotKind] = [kind] if kind else ["template", "snapshot"]
+    return [info_of(snapshot) for snapshot in node.catalog.snapshots.newest_first(kinds)]
+
+
+@router.get("/snapshot")
+async def get(snapshot: Reference, node: NodeDep) -> SnapshotInfo:
+    return info_of(node.snapshots.find(snapshot))
+
+
+@router.delete("/snapshot", status_code=204)
+async def remove(snapshot: Reference, node: NodeDep) -> None:
+    node.snapshots.remove(snapshot)
+
+
+@router.post("/logins/check")
+async def try_login(body: Login, request: Request) -> dict[str, str]:
+    """Return the `host` to save a login under. The node keeps nothing."""
+    if body.login is None:
+        return {"host": parse_host(body.registry)}
+    access = access_for(request, body.access)
+    return {"host": await asyncio.to_thread(check_login, body.registry, body.login, access)}
