@@ -17,6 +17,10 @@ def same_secret(given: str, expected: str) -> bool:
     return bool(expected) and hmac.compare_digest(given.encode(errors="replace"), expected.encode())
 
 
+def needs_key(path: str) -> bool:
+    return path != "/health" and not path.startswith(SIGNED_PREFIX)
+
+
 def has_key(scope: Scope, api_key: str) -> bool:
     headers = Headers(scope=scope)
     given = headers.get("x-api-key") or headers.get("authorization", "").removeprefix("Bearer ")
@@ -29,8 +33,7 @@ class RequireKey:
         self._api_key = api_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_open = scope["path"] == "/health" or scope["path"].startswith(SIGNED_PREFIX)
-        if is_open or has_key(scope, self._api_key):
+        if not needs_key(scope["path"]) or has_key(scope, self._api_key):
             await self._app(scope, receive, send)
         else:
             refusal = Unauthorized(

@@ -20,8 +20,10 @@ from aenv_cli.errors import InvalidInput
 from aenv_cli.files import socket_address
 from aenv_cli.runtime.node import Node
 from aenv_cli.server.app import create_app
+from aenv_cli.server.connection import Connection
 from aenv_cli.server.context import LOCAL, Service
 from aenv_cli.server.logs import log_to_stderr
+from aenv_cli.server.traffic.websocket import MESSAGE_LIMIT
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 _GRACE_SECONDS = 2
 # Longer than clients keep an idle connection, so that none sends a request into one that we are closing.
 _KEEP_ALIVE_SECONDS = 620
+_PROBE_SECONDS = 120
 _BACKLOG = 4096
 
 
@@ -81,6 +84,12 @@ class _Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             interface="asgi3",
+            http=Connection,
+            ws="websockets-sansio",
+            ws_max_size=MESSAGE_LIMIT,
+            # A client that a slow guest holds back could not answer pings. TCP's keepalive finds dead ones.
+            ws_ping_interval=None,
+            ws_per_message_deflate=False,
             lifespan="off",
             log_config=None,
             access_log=False,
@@ -135,9 +144,13 @@ def _listen_on_unix(path: Path) -> Iterator[socket.socket]:
 def _listen_on_tcp(listener: Listener) -> socket.socket:
     family = socket.AF_INET6 if ":" in listener.host else socket.AF_INET
     try:
-        return socket.create_server((listener.host, listener.port), family=family, backlog=_BACKLOG)
+        sock = socket.create_server((listener.host, listener.port), family=family, backlog=_BACKLOG)
     except (OSError, OverflowError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InvalidInput(
             f"cannot listen on {listener.host}:{listener.port}: {cause}", hint="choose another with --listen"
         ) from None
+    # Connections inherit it, so that a client whose machine vanished does not hold a stream for ever.
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_SECONDS)
+    return sock

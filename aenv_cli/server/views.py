@@ -128,6 +128,11 @@ def connection_of(sandbox: Sandbox, domain: str) -> Connection:
     )
 
 
+def e2b_state(sandbox: Sandbox) -> Literal["running", "paused"]:
+    """E2B's clients know two states. To them a dozing sandbox runs, and a crashed one is paused."""
+    return "running" if sandbox.is_live else "paused"
+
+
 def _listed_fields(sandbox: Sandbox, show_crashed: bool) -> dict[str, object]:
     return {
         "template_id": sandbox.template_id,
@@ -138,10 +143,10 @@ def _listed_fields(sandbox: Sandbox, show_crashed: bool) -> dict[str, object]:
         "cpu_count": sandbox.cpus,
         "memory_mb": sandbox.memory_mb,
         "disk_size_mb": sandbox.disk_mb,
-        "state": "paused" if sandbox.state == "crashed" and not show_crashed else sandbox.state,
+        "state": sandbox.state if show_crashed else e2b_state(sandbox),
         "envd_version": ENVD_VERSION,
         "paused_retention_seconds": sandbox.options.paused_retention,
-        "expires_at": None if sandbox.state == "running" else sandbox.due_at,
+        "expires_at": None if sandbox.is_live else sandbox.due_at,
         "metadata": sandbox.options.metadata,
         "created_at": sandbox.created_at,
     } | _present(
@@ -154,7 +159,6 @@ def _listed_fields(sandbox: Sandbox, show_crashed: bool) -> dict[str, object]:
 
 
 def listed_of(sandbox: Sandbox, *, show_crashed: bool = False) -> Listed:
-    """E2B's clients know two states. To them a crashed sandbox is paused, with a `crashReason`."""
     return Listed.model_validate(_listed_fields(sandbox, show_crashed))
 
 
@@ -172,7 +176,7 @@ def detail_of(sandbox: Sandbox, last: Snapshot, domain: str, *, show_crashed: bo
         network=options.extra.get("network"),
         lifecycle=lifecycle,
         warnings=list(sandbox.warnings),
-        **(paused if sandbox.state == "paused" else {}),
+        **(paused if sandbox.state == "paused" and (show_crashed or not sandbox.dozing) else {}),
     )
     return Detail.model_validate(_listed_fields(sandbox, show_crashed) | optional)
 

@@ -6,6 +6,7 @@ from typing import Annotated
 from fastapi import Header, Request, Response
 from pydantic import AliasChoices, Field, JsonValue
 
+from aenv_cli.config import Settings
 from aenv_cli.errors import InvalidInput, Unsupported
 from aenv_cli.runtime.node import Node
 from aenv_cli.runtime.records import Sandbox, SandboxOptions
@@ -33,12 +34,13 @@ class NewSandboxBase(Wire):
     auto_pause: bool | None = None
     auto_pause_memory: bool | None = None
     auto_resume: AutoResume | None = None
-    secure: bool | None = None
+    secure: bool | None = Field(None, description="Ignored: every sandbox gets an access token.")
     allow_internet_access: bool | None = Field(
         None, validation_alias=AliasChoices("allow_internet_access", "allowInternetAccess")
     )
     network: NetworkConfig | None = None
     volume_mounts: list[JsonValue] | None = None
+    iam: dict[str, JsonValue] | None = None
     cpu_count: int | None = None
     memory_mb: int | None = None
     disk_size_mb: int | None = None
@@ -48,31 +50,35 @@ class NewSandboxBase(Wire):
     def shape(self) -> Shape:
         return Shape(self.cpu_count or 0, self.memory_mb or 0, self.disk_size_mb or 0)
 
-    def options(self, *, timeout: int, secure: bool, auto_pause: bool = False) -> SandboxOptions:
-        """The arguments are the route's defaults."""
+    def options(self, settings: Settings, *, timeout: int, auto_pause: bool = False) -> SandboxOptions:
+        """The keyword arguments are the route's defaults."""
         auto_pause = auto_pause if self.auto_pause is None else self.auto_pause
         auto_resume = bool(self.auto_resume and self.auto_resume.enabled)
         disk_only = self.auto_pause_memory is False
         network = self.network or NetworkConfig()
-        secure = secure or bool(self.secure)
         if self.volume_mounts:
             raise Unsupported(
                 "aenv does not offer volumes yet", hint="snapshot the sandbox to keep its files"
             )
         if disk_only and (auto_resume or not auto_pause):
             raise InvalidInput("autoPauseMemory: false needs autoPause, and rules out autoResume")
-        if not network.allow_public_traffic and not secure:
-            raise InvalidInput("allowPublicTraffic: false needs secure: true")
+        if self.iam:
+            raise Unsupported(
+                "aenv does not offer workload identities (iam)", hint="pass credentials in envVars"
+            )
+        if network.https_ports:
+            raise Unsupported("aenv does not offer network.httpsPorts yet", hint="serve plain HTTP inside")
         shown = self.network.model_dump(by_alias=True, exclude_none=True) if self.network else None
         return SandboxOptions(
             timeout=self.timeout or timeout,
             on_timeout="pause-disk" if disk_only else "pause" if auto_pause else "kill",
             auto_resume=auto_resume,
+            idle_pause=settings.idle_pause,
             paused_retention=self.paused_retention_seconds,
             metadata=self.metadata or {},
             env=self.env_vars or {},
             egress=network.parse(self.allow_internet_access),
-            secure=secure,
+            secure=True,
             private_ports=not network.allow_public_traffic,
             extra={"network": shown, "allowInternetAccess": self.allow_internet_access},
         )
@@ -134,14 +140,14 @@ IdempotencyKey = Annotated[str, Header(alias="Idempotency-Key", max_length=255)]
 
 @router.post("/v2/sandboxes", status_code=201)
 async def create(body: NewSandbox, node: NodeDep, request: Request, key: IdempotencyKey = "") -> Connection:
-    return await _create(node, request, body, body.options(timeout=300, secure=True), key)
+    return await _create(node, request, body, body.options(node.settings, timeout=300), key)
 
 
 @router.post("/sandboxes", status_code=201)
 async def create_v1(
     body: NewSandbox, node: NodeDep, request: Request, key: IdempotencyKey = ""
 ) -> Connection:
-    return await _create(node, request, body, body.options(timeout=15, secure=False), key)
+    return await _create(node, request, body, body.options(node.settings, timeout=15), key)
 
 
 @router.post("/sandboxes-cold", status_code=201)
@@ -151,7 +157,7 @@ async def create_cold(
     """Boot an image, or a snapshot's disk, with no template in between."""
     if body.extra_boot_args:
         raise Unsupported("aenv does not offer extraBootArgs")
-    options = body.options(timeout=15, secure=False, auto_pause=True)
+    options = body.options(node.settings, timeout=15, auto_pause=True)
     drives = [drive.request() for drive in body.attached_drives or ()]
     if min(len({drive.name for drive in drives}), len({drive.mount_path for drive in drives})) < len(drives):
         raise InvalidInput("each attached drive needs a driveID and a mountPath of its own")

@@ -1,5 +1,6 @@
 """What can be done to one sandbox."""
 
+import secrets
 from typing import Annotated
 
 from fastapi import Response
@@ -71,6 +72,16 @@ async def kill(sandbox_id: str, node: NodeDep) -> None:
     await node.sandboxes.remove(sandbox_id)
 
 
+async def _connection(node: Node, sandbox: Sandbox) -> Connection:
+    """The SDKs send no key to envd, so a sandbox that the command line started now gets a token."""
+    if not sandbox.access_token:
+        token = secrets.token_hex(24)
+        sandbox = await node.sandboxes.update(
+            sandbox.id, lambda old: old.but(access_token=old.access_token or token)
+        )
+    return connection_of(sandbox, node.settings.domain)
+
+
 async def _resume(node: Node, sandbox: Sandbox, body: Connect) -> tuple[Sandbox, bool]:
     shape = Shape(body.cpu_count or 0, body.memory_mb or 0)
     resized = (shape.cpus or sandbox.cpus, shape.memory_mb or sandbox.memory_mb) != (
@@ -78,7 +89,7 @@ async def _resume(node: Node, sandbox: Sandbox, body: Connect) -> tuple[Sandbox,
         sandbox.memory_mb,
     )
     keeps_memory = body.memory is not False and node.snapshots.get(sandbox.snapshot_id).manifest.frozen
-    if resized and (sandbox.state == "running" or keeps_memory):
+    if resized and (sandbox.is_live or keeps_memory):
         raise InvalidInput(
             "a sandbox's size can change only as it boots from its disk",
             hint="pause it, and pass memory: false",
@@ -109,7 +120,7 @@ async def connect(
         sandbox = await node.sandboxes.set_deadline(
             sandbox.id, deadline_in(body.timeout or 300), only_later=True
         )
-    return connection_of(sandbox, node.settings.domain)
+    return await _connection(node, sandbox)
 
 
 @router.post("/sandboxes/{sandbox_id}/resume", status_code=201)
@@ -121,7 +132,7 @@ async def resume(sandbox_id: str, node: NodeDep, body: Resume | None = None) -> 
         raise Conflict(f"sandbox {sandbox.id} is already running")
     if body.auto_pause is not None:
         await node.sandboxes.set_options(sandbox.id, on_timeout="pause" if body.auto_pause else "kill")
-    return connection_of(sandbox, node.settings.domain)
+    return await _connection(node, sandbox)
 
 
 @router.post("/sandboxes/{sandbox_id}/pause", status_code=204)
@@ -166,11 +177,11 @@ async def set_network(sandbox_id: str, body: NetworkUpdate, node: NodeDep) -> No
 async def fork(sandbox_id: str, node: NodeDep, body: Fork | None = None) -> list[Forked]:
     body = body or Fork()
     parent = node.sandboxes.find(sandbox_id)
-    if parent.state != "running":
+    if not parent.is_live:
         raise not_running(parent)
     return [
         Forked(error=error_body(child))
         if isinstance(child, AenvError)
-        else Forked(sandbox=connection_of(child, node.settings.domain))
+        else Forked(sandbox=await _connection(node, child))
         for child in await node.sandboxes.fork(parent.id, body.count, timeout=body.timeout)
     ]

@@ -12,11 +12,12 @@ from aenv_cli.runtime.records import Sandbox, SandboxState
 from aenv_cli.server.context import NodeDep, api_router
 from aenv_cli.server.control.paging import PAGE_LIMIT, Limit, NextToken, cursor_of, page
 from aenv_cli.server.control.references import catalog_name
-from aenv_cli.server.views import Listed, listed_of
+from aenv_cli.server.views import Listed, e2b_state, listed_of
 
 router = api_router("sandboxes")
 
-_STATES: dict[str, list[SandboxState]] = {"running": ["running"], "paused": ["paused", "crashed"]}
+# A sandbox that dozes is kept as paused, and shown as running.
+_STATES: dict[str, list[SandboxState]] = {"running": ["running", "paused"], "paused": ["paused", "crashed"]}
 
 
 def _matching(sandboxes: Iterator[Sandbox], metadata: str) -> Iterator[Sandbox]:
@@ -41,9 +42,9 @@ async def list_sandboxes(
     words = {word for text in state or () for word in text.split(",") if word} or _STATES.keys()
     if unknown := words - _STATES.keys():
         raise InvalidInput(f"state: {min(unknown)!r} is neither running nor paused")
-    states = [one for word in words for one in _STATES[word]]
+    states = {one for word in words for one in _STATES[word]}
     rows = node.catalog.sandboxes.by_start(states, newest_first=order == "desc", past=cursor_of(next_token))
-    rows = _matching(rows, metadata)
+    rows = _matching((row for row in rows if e2b_state(row) in words), metadata)
     if template:
         rows = (row for row in rows if catalog_name(template) in (row.template_id, row.template_name))
     if started_after:
@@ -53,4 +54,5 @@ async def list_sandboxes(
 
 @router.get("/sandboxes")
 async def list_running(node: NodeDep, metadata: str = "") -> list[Listed]:
-    return [listed_of(row) for row in _matching(node.catalog.sandboxes.by_start(["running"]), metadata)]
+    rows = node.catalog.sandboxes.by_start(_STATES["running"])
+    return [listed_of(row) for row in _matching(rows, metadata) if row.is_live]

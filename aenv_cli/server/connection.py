@@ -1,0 +1,74 @@
+"""What ASGI lacks: a bound on a request's head, word of a client's leaving, and a way to hang up."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+from starlette.types import Scope
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+HEAD_LIMIT = 128 << 10
+_CONNECTION = "aenv.connection"
+
+
+class Connection(HttpToolsProtocol):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.lost = False
+        self.dependants: set[asyncio.Task[Any]] = set()
+        # None while a body is being read.
+        self._head_size: int | None = 0
+        self._in_same_head = False
+
+    def data_received(self, data: bytes) -> None:
+        head_size = self._head_size
+        self._in_same_head = head_size is not None
+        super().data_received(data)
+        if self._in_same_head and head_size is not None:
+            self._head_size = head_size + len(data)
+            if self._head_size > HEAD_LIMIT:
+                self.send_400_response(f"The request's headers are over the limit of {HEAD_LIMIT >> 10} KiB.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        cast(Scope, self.scope)[_CONNECTION] = self
+
+    def on_headers_complete(self) -> None:
+        self._head_size, self._in_same_head = None, False
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_size = 0
+        super().on_message_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.lost = True
+        for task in self.dependants:
+            task.cancel()
+
+
+@contextmanager
+def while_connected(scope: Scope) -> Iterator[None]:
+    """Leave the block quietly when the client goes away."""
+    connection: Connection = scope[_CONNECTION]
+    task = asyncio.current_task()
+    assert task
+    connection.dependants.add(task)
+    if connection.lost:
+        task.cancel()
+    try:
+        yield
+    except asyncio.CancelledError:
+        if not connection.lost or task.uncancel():
+            raise
+    finally:
+        connection.dependants.discard(task)
+
+
+def cut_short(scope: Scope) -> None:
+    """Close the connection after what was sent, so that the client sees that the response is not whole."""
+    connection: Connection = scope[_CONNECTION]
+    connection.cycle.disconnected = True  # Else uvicorn logs the unfinished response as our mistake.
+    connection.transport.close()

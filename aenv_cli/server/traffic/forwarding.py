@@ -1,0 +1,104 @@
+"""What HTTP and WebSocket forwarding share: the connection to the guest's port, and which headers cross."""
+
+import re
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, closing, suppress
+
+from pydantic import JsonValue
+from starlette.types import Scope
+
+from aenv_cli.errors import AenvError
+from aenv_cli.runtime.agent import GuestFileError, PortClosed, PortStream
+from aenv_cli.runtime.guest import Guest
+from aenv_cli.runtime.records import Sandbox
+from aenv_cli.server.auth import same_secret
+from aenv_cli.server.traffic.targets import ID_HEADERS, PORT_HEADERS
+from aenv_cli.server.traffic.tokens import AccessTokens
+
+HeaderList = list[tuple[bytes, bytes]]
+
+TRAFFIC_TOKEN = b"e2b-traffic-access-token"
+_OURS = {*ID_HEADERS, *PORT_HEADERS, TRAFFIC_TOKEN, b"host", b"expect"}
+_HOP_BY_HOP = {
+    *(b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"),
+    *(b"te", b"trailer", b"transfer-encoding", b"upgrade"),
+}
+# In /proc/net: 127.x.x.x, also in its IPv6 form, and ::1.
+_LOOPBACK = rb"(?:(?:0{16}FFFF0000)?[0-9A-F]{6}7F|0{24}01000000)"
+
+
+class BadGateway(AenvError):
+    code, status = "bad_gateway", 502
+
+
+def _setting(sandbox: Sandbox, name: str) -> JsonValue:
+    network = sandbox.options.extra.get("network")
+    return network.get(name) if isinstance(network, dict) else None
+
+
+def end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> HeaderList:
+    """Drop the headers that describe one hop. Names are in lower case."""
+    headers = list(headers)
+    named = b",".join(value for name, value in headers if name == b"connection").lower().split(b",")
+    dropped = _HOP_BY_HOP | {name.strip() for name in named} - {b"content-length"}
+    if any(name == b"transfer-encoding" for name, _ in headers):
+        dropped.add(b"content-length")
+    return [(name, value) for name, value in headers if name not in dropped]
+
+
+def headers_for_guest(
+    scope: Scope, sandbox: Sandbox, port: int, api_key: str, access_tokens: AccessTokens
+) -> HeaderList:
+    """Our secrets stay outside. An application's own X-API-Key or Authorization passes."""
+
+    def is_secret(name: bytes, value: str) -> bool:
+        value = value.removeprefix("Bearer ")
+        is_ours = any(
+            same_secret(value, one) for one in (api_key, sandbox.access_token, sandbox.traffic_token)
+        )
+        return is_ours or (name == b"x-access-token" and access_tokens.is_one(value))
+
+    headers = [
+        (name, value)
+        for name, value in end_to_end(scope["headers"])
+        if name not in _OURS and not is_secret(name, value.decode("latin-1"))
+    ]
+    host = dict(scope["headers"]).get(b"host") or b"localhost:%d" % port
+    mask = str(_setting(sandbox, "maskRequestHost") or "").replace("${PORT}", str(port))
+    forwarded = {b"x-forwarded-proto": b"https" if scope["scheme"] in ("https", "wss") else b"http"}
+    if mask:
+        forwarded[b"x-forwarded-host"] = host
+    given = dict(headers)
+    return [
+        (b"host", mask.encode() or host),
+        *headers,
+        *(one for one in forwarded.items() if one[0] not in given),
+    ]
+
+
+def request_target(scope: Scope) -> bytes:
+    target: bytes = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
+    return target
+
+
+async def _listens_on_loopback(guest: Guest, port: int) -> bool:
+    listener = re.compile(rb": %b:%04X [0-9A-F:]+ 0A " % (_LOOPBACK, port))
+    for table in ("tcp", "tcp6"):
+        with suppress(GuestFileError):  # A kernel may lack IPv6.
+            if listener.search(await guest.agent.files.read(f"/proc/net/{table}")):
+                return True
+    return False
+
+
+@asynccontextmanager
+async def dial(guest: Guest, sandbox: Sandbox, port: int) -> AsyncIterator[PortStream]:
+    # The SDKs look for these words.
+    closed = f"The sandbox is running, but the port is not open: {port}"
+    if _setting(sandbox, "exposeLocalhostPorts") is False and await _listens_on_loopback(guest, port):
+        raise BadGateway(closed, hint="it listens on loopback, and exposeLocalhostPorts is false")
+    try:
+        stream = await guest.agent.dial_port(port)
+    except PortClosed as error:
+        raise BadGateway(closed, hint=error.hint) from None
+    with closing(stream):
+        yield stream
