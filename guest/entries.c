@@ -100,7 +100,8 @@ static int put_entry(void *context, const char *path, const struct stat *status)
 
 static struct listing open_listing(struct task *task, size_t prefix, bool follow)
 {
-    return (struct listing){task, read_text(AT_FDCWD, "/etc/passwd"), read_text(AT_FDCWD, "/etc/group"), prefix, follow};
+    return (struct listing){task, read_text(AT_FDCWD, "/etc/passwd"), read_text(AT_FDCWD, "/etc/group"),
+                            prefix, follow};
 }
 
 static int close_listing(struct listing *listing, int error)

@@ -176,21 +176,16 @@ int file_remove(struct task *task, struct cursor *request)
     return first_error;
 }
 
-/* One side is a pipe. splice saves a copy, but many files of /proc and /dev do not have it. */
+/* Not splice: it holds the pipe's lock while the disk works, and the main loop would wait for that. */
 static int copy(int from, int to, uint64_t size)
 {
-    char buffer[CHUNK];
-    for (bool splicing = true; size > 0;) {
-        size_t part = MIN(size, CHUNK);
-        ssize_t moved = splicing ? splice(from, NULL, to, NULL, part, 0) : read(from, buffer, part);
-        if (moved < 0 && splicing && errno == EINVAL) {
-            splicing = false;
-            continue;
-        }
-        int error = moved > 0 && !splicing ? write_all(to, buffer, (size_t)moved) : error_of(moved);
-        if (error || moved == 0)
+    _Alignas(4096) char buffer[CHUNK];
+    while (size > 0) {
+        ssize_t got = read(from, buffer, MIN(size, CHUNK));
+        int error = got > 0 ? write_all(to, buffer, (size_t)got) : error_of(got);
+        if (error || got == 0)
             return error;
-        size -= (uint64_t)moved;
+        size -= (uint64_t)got;
     }
     return 0;
 }
@@ -228,7 +223,8 @@ int file_write(struct task *task, struct cursor *request)
     if (error)
         return error;
     struct stat status;
-    int fd = open(creation.path, O_WRONLY | O_CREAT | O_TRUNC | OPEN_FLAGS, creation.mode == NO_VALUE ? 0644 : 0600);
+    int fd = open(creation.path, O_WRONLY | O_CREAT | O_TRUNC | OPEN_FLAGS,
+                  creation.mode == NO_VALUE ? 0644 : 0600);
     error = check_streamable(fd, &status);
     /* Writing to /dev/null must not give it away. */
     if (!error && S_ISREG(status.st_mode))

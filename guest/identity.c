@@ -87,7 +87,8 @@ struct failure identity_apply(struct identity *identity)
     int error = reseed(identity);
     if (error)
         return FAILURE(error, "add entropy");
-    struct timespec now = {(time_t)(identity->clock_ns / NS_PER_SECOND), (long)(identity->clock_ns % NS_PER_SECOND)};
+    struct timespec now = {(time_t)(identity->clock_ns / NS_PER_SECOND),
+                           (long)(identity->clock_ns % NS_PER_SECOND)};
     if (clock_settime(CLOCK_REALTIME, &now) < 0)
         return FAILURE(errno, "set the clock");
     identity->hostname[sizeof identity->hostname - 1] = 0;

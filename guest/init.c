@@ -17,7 +17,8 @@ static void become_init(const char **argv)
     setsid();
     unblock_signals();
     /* Init shares the agent's mounts, so file calls see what commands see. Only /proc must change. */
-    if (umount2("/proc", MNT_DETACH) == 0 && mount("proc", "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL) == 0)
+    if (umount2("/proc", MNT_DETACH) == 0 &&
+        mount("proc", "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL) == 0)
         errno = execute(argv, ENVIRONMENT);
 }
 
@@ -36,7 +37,8 @@ struct failure init_start(const char **argv)
     if (pid < 0)
         error = errno;
     if (!error)
-        error = error_of(inner_namespace = openat(kept.proc, "self/ns/pid_for_children", O_RDONLY | O_CLOEXEC));
+        error =
+            error_of(inner_namespace = openat(kept.proc, "self/ns/pid_for_children", O_RDONLY | O_CLOEXEC));
     must(setns(outer_namespace, CLONE_NEWPID), "return to the agent's PID namespace");
     if (!error)
         init_pid = pid;

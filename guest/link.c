@@ -39,7 +39,8 @@ void link_start(void)
     must(ftruncate(memory, RING_SIZE), "size the send buffer");
     int access = PROT_READ | PROT_WRITE;
     ring = mmap(NULL, 2 * RING_SIZE, access, MAP_SHARED, memory, 0);
-    if (ring == MAP_FAILED || mmap(ring + RING_SIZE, RING_SIZE, access, MAP_SHARED | MAP_FIXED, memory, 0) == MAP_FAILED)
+    if (ring == MAP_FAILED ||
+        mmap(ring + RING_SIZE, RING_SIZE, access, MAP_SHARED | MAP_FIXED, memory, 0) == MAP_FAILED)
         die("map the send buffer");
     close(memory);
     transport_open();

@@ -21,8 +21,10 @@ struct forward {
 
 static int start_connecting(struct forward *forward, int choice)
 {
-    struct sockaddr_in6 v6 = {.sin6_family = AF_INET6, .sin6_port = htons(forward->port), .sin6_addr = in6addr_loopback};
-    struct sockaddr_in v4 = {.sin_family = AF_INET, .sin_port = v6.sin6_port, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    struct sockaddr_in6 v6 = {
+        .sin6_family = AF_INET6, .sin6_port = htons(forward->port), .sin6_addr = in6addr_loopback};
+    struct sockaddr_in v4 = {
+        .sin_family = AF_INET, .sin_port = v6.sin6_port, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
     if (choice == OWN_ADDRESS && (v4.sin_addr = network_address()).s_addr == INADDR_ANY)
         return EADDRNOTAVAIL;
     struct sockaddr *address = choice == LOOPBACK_V6 ? (struct sockaddr *)&v6 : (struct sockaddr *)&v4;

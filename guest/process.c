@@ -87,7 +87,8 @@ static struct process *find(uint32_t inner_pid)
 {
     struct process *found = NULL;
     for (struct process *process = NULL; (process = next_process(process));)
-        if (process->pid > 0 && (uint32_t)process->inner_pid == inner_pid && (!found || process->state == RUNNING))
+        if (process->pid > 0 && (uint32_t)process->inner_pid == inner_pid &&
+            (!found || process->state == RUNNING))
             found = process;
     return found;
 }
@@ -114,7 +115,8 @@ static void note_exit(struct process *process, int wait_status)
     for (size_t i = 0; i < COUNT(process->job.outputs); i++) {
         struct output *output = &process->job.outputs[i];
         int held = TERMINAL_CAPACITY;
-        if (output->endpoint.fd < 0 || (!process->terminal && ioctl(output->endpoint.fd, FIONREAD, &held) < 0))
+        if (output->endpoint.fd < 0 ||
+            (!process->terminal && ioctl(output->endpoint.fd, FIONREAD, &held) < 0))
             continue;
         output->owed = (size_t)held;
         output->endpoint.readable = true;
@@ -293,6 +295,7 @@ void processes_list(uint32_t channel, struct cursor *request)
         }
     }
     /* The listing may be longer than a window, and a task knows how to wait for credit. */
-    task_start(channel, send_request_back, &(struct cursor){.at = listing, .left = (size_t)(end - listing)}, false);
+    task_start(channel, send_request_back, &(struct cursor){.at = listing, .left = (size_t)(end - listing)},
+               false);
     free(listing);
 }

@@ -6,15 +6,19 @@
 #define PROTOCOL_VERSION 1
 #define VSOCK_PORT 1024
 
-#define MAX_REQUEST (2u << 20)  /* The largest payload that the host sends. */
-#define MAX_DATA (64u << 10)    /* The largest payload that the agent sends. */
-#define WINDOW (256u << 10)     /* What one side may send on a channel before it needs credit. */
-#define OUTPUT_FRAME_COST 64u   /* Charged for each frame of output, so that tiny ones are bounded too. */
+#define MAX_REQUEST (2u << 20) /* The largest payload that the host sends. */
+#define MAX_DATA (64u << 10)   /* The largest payload that the agent sends. */
+#define WINDOW (256u << 10)    /* What one side may send on a channel before it needs credit. */
+#define OUTPUT_FRAME_COST 64u  /* Charged for each frame of output, so that tiny ones are bounded too. */
 #define ACK_EVERY (128u << 10)
-#define NO_VALUE UINT32_MAX     /* An owner or a mode that a request leaves alone. */
+#define NO_VALUE UINT32_MAX /* An owner or a mode that a request leaves alone. */
 
-#define HELLO_START "\xa5\xff" "aenv hello\x00\xc3\xff\xa5"
-#define HELLO_END "\xa6\xff" "aenv ready\x00\xc4\xff\xa6"
+#define HELLO_START                                                                                          \
+    "\xa5\xff"                                                                                               \
+    "aenv hello\x00\xc3\xff\xa5"
+#define HELLO_END                                                                                            \
+    "\xa6\xff"                                                                                               \
+    "aenv ready\x00\xc4\xff\xa6"
 #define MARK_SIZE 16
 /* Ends every frame. A frame that a snapshot cut short and a hello then filled up lacks it. */
 #define TRAILER "\xf1\xe2\xd3\xb4"

@@ -29,7 +29,8 @@ static int attach_tree(int tree, const char *path)
     return error;
 }
 
-static int mount_at(const char *source, const char *path, const char *type, unsigned long flags, const char *options)
+static int mount_at(const char *source, const char *path, const char *type, unsigned long flags,
+                    const char *options)
 {
     int error = make_folder(path, 0755);
     return error ? error : error_of(mount(source, path, type, flags, options));
@@ -73,7 +74,8 @@ static struct failure mount_system(void)
     };
     int error;
     for (size_t i = 0; i < COUNT(MOUNTS); i++)
-        if ((error = mount_at(MOUNTS[i].type, MOUNTS[i].path, MOUNTS[i].type, MOUNTS[i].flags, MOUNTS[i].options)))
+        if ((error = mount_at(MOUNTS[i].type, MOUNTS[i].path, MOUNTS[i].type, MOUNTS[i].flags,
+                              MOUNTS[i].options)))
             return FAILURE(error, MOUNTS[i].step);
     if ((kept.pts = open("/dev/pts", O_PATH | O_CLOEXEC)) < 0)
         return FAILURE(errno, "open /dev/pts");

@@ -119,7 +119,8 @@ static bool resolve_account(struct span key, struct user *user)
             user->gid = 0;
         copy_span(user->name, sizeof user->name, row.fields[NAME]);
         copy_span(user->home, sizeof user->home, row.fields[HOME].size ? row.fields[HOME] : span_of("/"));
-        copy_span(user->shell, sizeof user->shell, row.fields[SHELL].size ? row.fields[SHELL] : span_of("/bin/sh"));
+        copy_span(user->shell, sizeof user->shell,
+                  row.fields[SHELL].size ? row.fields[SHELL] : span_of("/bin/sh"));
     }
     free(passwd);
     return found;

@@ -40,12 +40,14 @@ static int compare(const void *descriptor, const void *folder)
 
 static struct folder *find(struct watch *watch, int descriptor)
 {
-    return watch->count ? bsearch(&descriptor, watch->folders, watch->count, sizeof *watch->folders, compare) : NULL;
+    return watch->count ? bsearch(&descriptor, watch->folders, watch->count, sizeof *watch->folders, compare)
+                        : NULL;
 }
 
 static int add(struct watch *watch, const char *path, uint32_t flags)
 {
-    int descriptor = inotify_add_watch(watch->inotify, path, EVENTS | IN_ONLYDIR | IN_EXCL_UNLINK | IN_MASK_ADD | flags);
+    int descriptor =
+        inotify_add_watch(watch->inotify, path, EVENTS | IN_ONLYDIR | IN_EXCL_UNLINK | IN_MASK_ADD | flags);
     if (descriptor < 0)
         return errno;
     if (find(watch, descriptor))
@@ -92,7 +94,8 @@ static void forget_tree(struct watch *watch, const char *path)
     size_t length = strlen(path);
     for (size_t i = watch->count; i-- > 0;) {
         struct folder *folder = &watch->folders[i];
-        if (strncmp(folder->path, path, length) == 0 && (!folder->path[length] || folder->path[length] == '/')) {
+        if (strncmp(folder->path, path, length) == 0 &&
+            (!folder->path[length] || folder->path[length] == '/')) {
             inotify_rm_watch(watch->inotify, folder->descriptor);
             forget(watch, folder);
         }
@@ -107,7 +110,8 @@ static int handle(struct watch *watch, const struct inotify_event *event)
     if (folder && event->mask & IN_IGNORED)
         forget(watch, folder);
     /* A subfolder's own events come a second time, with a name, from its parent. */
-    if (!folder || event->mask & (IN_IGNORED | IN_UNMOUNT) || (!event->len && folder->path[watch->root_length]))
+    if (!folder || event->mask & (IN_IGNORED | IN_UNMOUNT) ||
+        (!event->len && folder->path[watch->root_length]))
         return 0;
     char path[PATH_MAX];
     if (snprintf(path, sizeof path, "%s/%s", folder->path, event->len ? event->name : "") >= (int)sizeof path)
@@ -142,7 +146,8 @@ static int drain(struct watch *watch)
 
 static int follow(struct watch *watch)
 {
-    struct pollfd sources[] = {{.fd = watch->task->input, .events = POLLIN}, {.fd = watch->inotify, .events = POLLIN}};
+    struct pollfd sources[] = {{.fd = watch->task->input, .events = POLLIN},
+                               {.fd = watch->inotify, .events = POLLIN}};
     put_event(watch, 0, "");
     int error = 0;
     while (!error && watch->count > 0 && !(error = task_flush(watch->task))) {

@@ -3,13 +3,24 @@
 import asyncio
 import signal
 import time
+from contextlib import suppress
 
 import pytest
 
-from aenv_cli.errors import AenvError, GuestUnresponsive, InvalidInput
+from aenv_cli.errors import AenvError, Busy, GuestUnresponsive, InvalidInput
 from aenv_cli.runtime.agent import Command, Identity, Mount, PortClosed
 from aenv_cli.runtime.vmm import Disk
-from tests.agent.machines import MEMORY_MB, Guest, busybox_tree, eventually, make_disk, read_all, sh, shell
+from tests.agent.machines import (
+    MEMORY_MB,
+    Guest,
+    busybox_tree,
+    eventually,
+    make_disk,
+    read_all,
+    read_until,
+    sh,
+    shell,
+)
 
 
 async def test_mounts(agent):
@@ -129,6 +140,7 @@ async def test_a_port_can_be_half_closed(agent):
 
 async def test_the_agent_sleeps_when_idle(clone):
     agent = await clone.connect()
+    await agent.run(shell("kill -KILL -1"))
     count = "grep ^voluntary /proc/1/status | cut -f2"
     before, after = (await sh(agent, f"sleep 0.3; a=$({count}); sleep 1; echo $a $({count})")).split()
     assert before == after
@@ -149,11 +161,15 @@ async def test_a_process_storm_can_be_ended(clone):
     agent = await clone.connect()
     await sh(agent, "echo 200 > /proc/sys/kernel/threads-max")
     storm = await agent.spawn(shell("b() { while :; do (b &); done; }; b; b"))
+    await read_until(storm, b"can't fork")
     storm.detach()
-    await asyncio.sleep(2)
     await agent.ping(timeout=60)
     storm.signal(signal.SIGKILL, group=True)
-    await asyncio.sleep(1)
+    for _ in range(300):
+        with suppress(Busy):
+            if sum(entry.name.isdigit() for entry in await agent.files.listdir("/proc")) < 100:
+                break
+        await asyncio.sleep(0.1)
     assert await sh(agent, "kill -KILL 1; kill -TERM 1; echo calm") == "calm"
 
 
@@ -166,6 +182,17 @@ async def test_the_agent_outlives_the_removal_of_everything(clone):
     await agent.files.write("/hostname", busybox, mode=0o755)
     assert (await agent.run(Command(["/hostname"]))).stdout == b"renamed\n"
     assert (await agent.run(Command(["/hostname"], pty=(80, 24)))).stdout == b"renamed\r\n"
+
+
+async def test_a_stalled_disk_holds_up_only_the_file_call(clone):
+    agent = await clone.connect()
+    await sh(agent, "fsfreeze --freeze /")
+    writing = asyncio.create_task(agent.files.write("/late", bytes(1_000_000)))
+    assert await sh(agent, "sleep 0.2; echo free") == "free"
+    assert not writing.done()
+    await sh(agent, "fsfreeze --unfreeze /")
+    await writing
+    assert (await agent.files.stat("/late")).size == 1_000_000
 
 
 async def test_setup_runs_once(agent):

@@ -8,12 +8,16 @@ import socket
 import pytest
 
 from aenv_cli.errors import GuestUnresponsive
-from aenv_cli.runtime.agent import Command, Identity, wire
-from aenv_cli.runtime.agent.handshake import Hello
-from tests.agent.machines import read_all, read_until, sh, shell
+from aenv_cli.runtime.agent import Agent, Command, Identity, handshake, wire
+from tests.agent.machines import TIMEOUT, read_all, read_until, sh, shell
 
-HELLO = Hello(session=7, resume=False, received=0, identity=Identity("intruder")).encode(bytes(16))
+HELLO = handshake.Hello(session=7, resume=False, received=0, identity=Identity("intruder")).encode(bytes(16))
 PING = wire.encode_frame(wire.Frame(1, 0, wire.Type.OPEN, wire.Op.PING, bytes(40)))
+
+
+def vanish(agent):
+    """Hang up without a farewell, as a killed node does."""
+    agent._link._fail(GuestUnresponsive("the node was killed"))
 
 
 async def test_no_byte_is_lost_or_repeated_when_connections_break(guest, agent):
@@ -38,14 +42,13 @@ async def test_no_byte_is_lost_or_repeated_when_connections_break(guest, agent):
 
 @pytest.mark.parametrize("kept", [1, 7, 16, 17, len(PING) - 4, len(PING) - 1])
 @pytest.mark.parametrize("cut", [PING, HELLO], ids=["frame", "hello"])
-async def test_a_new_session_starts_behind_half_a_message(guest, agent, cut, kept):
+async def test_a_new_session_starts_behind_half_a_message(guest, agent, cut, kept, monkeypatch):
+    monkeypatch.setattr(handshake, "_FIRST_PATIENCE", TIMEOUT)  # The first try must do.
     await agent.ping()
     guest.connections[-1].send(cut[:kept])
     await asyncio.sleep(0.02)
-    agent._link._fail(GuestUnresponsive("the node was killed"))
-    connections = len(guest.connections)
+    vanish(agent)
     assert await sh(await guest.connect(), "hostname") == "box"
-    assert len(guest.connections) == connections + 1
 
 
 async def test_data_that_looks_like_a_hello_is_data(agent):
@@ -80,15 +83,20 @@ async def test_clones_of_a_busy_guest_answer_and_differ(guest, agent, restore, t
 
 
 async def test_a_session_that_was_replaced_cannot_resume(guest, agent):
-    newer = asyncio.create_task(guest.connect())
-    while len(guest.connections) < 2 or guest.connections[-2].fileno() < 0:
-        await asyncio.sleep(0.001)
-    # QEMU serves one connection at a time, so the newer one gets its turn first.
-    resuming = asyncio.create_task(agent.reconnect())
-    (await newer).close()
+    agent.close()
+    turn = asyncio.Lock()
+
+    async def dial():
+        async with turn:
+            return await guest.dial()
+
+    older = await Agent.connect(dial, timeout=TIMEOUT)
+    async with turn:
+        resuming = asyncio.create_task(older.reconnect())
+        vanish(await guest.connect())
     with pytest.raises(GuestUnresponsive, match="no longer knows"):
         await resuming
-    assert agent.closed
+    assert older.closed
 
 
 async def test_closing_ends_what_is_pending(agent):
@@ -113,6 +121,6 @@ async def test_a_dead_machine_ends_the_session(clone):
 async def test_output_is_dropped_once_the_host_has_stayed_away(clone):
     agent = await clone.connect()
     await agent.spawn(shell("seq 200000; date +%s > /finished"))
-    agent._link._fail(GuestUnresponsive("the node was killed"))
+    vanish(agent)
     await asyncio.sleep(75)
     assert int(await sh(await clone.connect(), "echo $(($(date +%s) - $(cat /finished)))")) > 2

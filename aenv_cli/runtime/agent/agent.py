@@ -194,7 +194,7 @@ def _port_error(action: str, number: int) -> AenvError:
 
 async def _feed(process: Process, data: bytes) -> None:
     # A command need not read its input, and a broken link is reported by the side that reads.
-    with suppress(AenvError):
-        if data:
+    if data:
+        with suppress(AenvError):
             await process.write(data)
         process.close_stdin()
