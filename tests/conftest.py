@@ -21,6 +21,7 @@ def pytest_configure(config):
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         AENV_REGISTRY_MIRROR=NOWHERE,
+        AENV_FIRECRACKER_RELEASES=NOWHERE,
         AENV_NETWORK="none",
         E2B_API_URL=NOWHERE,
         E2B_SANDBOX_URL=NOWHERE,

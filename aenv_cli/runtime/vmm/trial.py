@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import hashlib
 import os
+import re
 import resource
 import secrets
 import time
@@ -29,11 +30,11 @@ from aenv_cli.runtime.vmm.strays import end_machines
 SILENT_CPU_SECONDS = {"kvm": 15, "pvm": 2}
 # The limits by the clock: for a silent guest that takes no CPU time, and for one that prints.
 SILENT_SECONDS, BOOT_SECONDS = 45, 180
-_VERSION = 1
+_VERSION = 2
 _MEMORY_MB = 192
 # The kernel's first line then comes within milliseconds. `loglevel` lets notices through, not the rest.
-_EARLY_CONSOLE = "earlyprintk=ttyS0 loglevel=6"
-_BANNER = b"Linux version"
+_EARLY_CONSOLE = "loglevel=6 earlyprintk=ttyS0"
+_KERNEL_LINE = re.compile(rb"Linux version|\[ *\d+\.\d+\]")
 _LOOK_SECONDS = 0.05
 
 
@@ -111,7 +112,7 @@ async def _stays_silent(machine: Machine, folder: Path, greeting: "asyncio.Futur
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(machine.process.pid)
         allowed = sum(process.cpu_times()[:2]) + SILENT_CPU_SECONDS[accelerator()]
-        while not greeting.done() and _BANNER not in read_log(folder / CONSOLE_LOG):
+        while not greeting.done() and not _KERNEL_LINE.search(read_log(folder / CONSOLE_LOG)):
             if time.monotonic() > deadline or sum(process.cpu_times()[:2]) > allowed:
                 return True
             await asyncio.wait([greeting], timeout=_LOOK_SECONDS)

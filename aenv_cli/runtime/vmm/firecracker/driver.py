@@ -35,6 +35,8 @@ _VERSION_SECONDS = 30
 _EXIT_SECONDS = 1
 
 Request = tuple[str, str, Mapping[str, object]]
+# Its log shares the console, and has told us by then that the API listens.
+_ERRORS_ONLY: Request = ("PUT", "/logger", {"level": "Error"})
 
 
 class Firecracker:
@@ -138,7 +140,7 @@ class Firecracker:
             await process.kill()
             raise
         try:
-            await _configure(machine, [*requests, *_rate_requests(spec)])
+            await _configure(machine, [_ERRORS_ONLY, *requests, *_rate_requests(spec)])
         except BaseException:
             await machine.kill()
             raise
