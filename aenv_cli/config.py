@@ -115,6 +115,8 @@ class Settings:
     idle_pause: int = 0
     # With less disk space than this left, the node drops what it can fetch or make again. 0 is off.
     disk_reserve_mb: int = 1024
+    # How disks reach the VMM; `auto` is ublk where the host has it.
+    block_device: Literal["auto", "fuse", "ublk"] = "auto"
     registry_mirror: str = ""
     store: str = ""
     cache_mb: int = _at_least(16, 20480)

@@ -15,6 +15,7 @@ from aenv_cli.runtime import network
 from aenv_cli.runtime.boot import find_kernel
 from aenv_cli.runtime.boot.image import AGENT
 from aenv_cli.runtime.network.kernel import find_tool
+from aenv_cli.runtime.storage import choose_block_device
 from aenv_cli.runtime.vmm import Choice, cgroups, choose_vmm, host
 from aenv_cli.runtime.vmm.choice import KvmUnusable
 from aenv_cli.runtime.vmm.confine import has_user_namespaces
@@ -51,7 +52,7 @@ async def diagnose(home: Home, settings: Settings, *, fix: bool) -> list[Finding
         findings.append(Finding("vmm", "error", choice.message, choice.hint or ""))
     checks |= {
         "cgroups": partial(_cgroups, settings),
-        "storage": _storage,
+        "storage": partial(_storage, settings),
         "conversion": _conversion,
         "network": partial(_network, settings, not (isinstance(choice, Choice) and choice.vmm.needs_tap)),
         "disk space": partial(_space, home),
@@ -155,12 +156,15 @@ def _cgroups(settings: Settings) -> Result:
     return "ok", f"each VMM is limited: {'; '.join(places)}", ""
 
 
-def _storage() -> Result:
+def _storage(settings: Settings) -> Result:
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
         return "error", "/dev/fuse is missing or closed to you", "install fuse3 (Docker: --device /dev/fuse)"
     if os.geteuid() and not shutil.which("fusermount3"):
         return "error", "fusermount3 is not installed", "install the package fuse3"
-    return "ok", "FUSE serves disks and memory", ""
+    kind, obstacle = choose_block_device(settings.block_device)
+    if kind == "fuse":
+        return "ok", "FUSE serves disks and memory" + (obstacle and f"; no ublk: {obstacle}"), ""
+    return "ok", "ublk serves disks, and FUSE memory", ""
 
 
 def _conversion() -> Result:

@@ -3,15 +3,17 @@
 import asyncio
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from aenv_cli.config import Home, Settings
 from aenv_cli.registry.layers import LayerStore
 from aenv_cli.runtime.boot import BootImage, find_kernel, prepare_boot_image
 from aenv_cli.runtime.network import Network
+from aenv_cli.runtime.records import MachineRecord
 from aenv_cli.runtime.storage import Storage
 from aenv_cli.runtime.vmm import Rates, Vmm, cgroups, choose_vmm, end_machines
+from aenv_cli.runtime.vmm.process import start_time
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,7 @@ async def start_storage(home: Home, settings: Settings) -> Storage:
         remotes_dir=home.remotes,
         cache_bytes=settings.cache_mb << 20,
         log_path=home.logs / "storage.log",
+        block_device=settings.block_device,
     )
 
 
@@ -45,10 +48,14 @@ class Host:
 
     @classmethod
     async def start(
-        cls, home: Home, settings: Settings, layers: LayerStore, machines: Collection[str]
+        cls, home: Home, settings: Settings, layers: LayerStore, machines: Collection[MachineRecord]
     ) -> "Host":
-        """`machines` names those that an earlier node left running."""
+        """`machines` are those that an earlier node left running."""
         choice = await choose_vmm(settings)
+        in_use = {one.platform.vmm for one in machines if start_time(one.pid) == one.started}
+        if in_use - {choice.vmm.platform.vmm}:
+            log.warning("keeping to %s until `aenv daemon stop`: sandboxes run on it", *in_use)
+            choice = await choose_vmm(replace(settings, vmm="qemu" if "qemu" in in_use else "firecracker"))
         log.info("%s", choice.reason)
         machines_folder(home).mkdir(mode=0o700, exist_ok=True)
         storage = await start_storage(home, settings)
@@ -60,7 +67,7 @@ class Host:
                 subnet=settings.subnet,
                 pool_size=4,
                 user_mode_available=not choice.vmm.needs_tap,
-                keep=machines,
+                keep=[one.name for one in machines],
             )
         except BaseException:
             await (storage.close() if machines else storage.stop())

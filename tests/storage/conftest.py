@@ -26,13 +26,16 @@ class Host:
 
     def __init__(self, root: Path, runner: asyncio.Runner) -> None:
         self.root = root
+        self.runner = runner
         self.run = runner.run
         self.store = LayerStore(root / "layers")
         self.start()
 
-    def start(self, cache_bytes: int = 64 * MIB) -> None:
+    def start(self, cache_bytes: int = 64 * MIB, **options) -> None:
         folders = {f"{name}_dir": self.root / name for name in ("run", "layers", "cache", "remotes")}
-        self.client = self.run(Storage.start(**folders, cache_bytes=cache_bytes, log_path=self.root / "log"))
+        self.client = self.run(
+            Storage.start(**folders, cache_bytes=cache_bytes, log_path=self.root / "log", **options)
+        )
 
     def kill(self) -> None:
         os.kill(self.client.pid, 9)

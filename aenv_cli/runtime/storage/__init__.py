@@ -1,8 +1,8 @@
 """The storage process, which presents layer chains to VMMs, and the node's side of it."""
 
 from aenv_cli.runtime.storage.chains import open_chain
-from aenv_cli.runtime.storage.client import Storage
+from aenv_cli.runtime.storage.client import Storage, choose_block_device
 from aenv_cli.runtime.storage.protocol import Stats
-from aenv_cli.runtime.storage.recovery import recover_disks
+from aenv_cli.runtime.storage.recovery import layers_of_disks, recover_disks
 
-__all__ = ["Stats", "Storage", "open_chain", "recover_disks"]
+__all__ = ["Stats", "Storage", "choose_block_device", "layers_of_disks", "open_chain", "recover_disks"]

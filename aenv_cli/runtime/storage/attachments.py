@@ -7,14 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from aenv_cli.errors import AenvError, Conflict, InvalidInput, NotFound
+from aenv_cli.errors import AenvError, Conflict, InvalidInput, MissingDependency, NotFound
 from aenv_cli.overlaybd.lsmt import MAX_VIRTUAL_SIZE, SECTOR
 from aenv_cli.registry.manifest import Volume
 from aenv_cli.runtime.storage.chains import Chains
 from aenv_cli.runtime.storage.devices import Disk, Memory, ReadOnlyDisk
 from aenv_cli.runtime.storage.fuse import FuseServer
+from aenv_cli.runtime.storage.protocol import UBLK_HINT, BlockDeviceKind
 from aenv_cli.runtime.storage.recording import Recording
 from aenv_cli.runtime.storage.recovery import Workspace
+from aenv_cli.runtime.storage.ublk import UblkServer
 
 log = logging.getLogger(__name__)
 
@@ -27,28 +29,58 @@ class _File:
     device: ReadOnlyDisk
     path: Path
     is_shared: bool = False
+    is_ublk: bool = False
 
 
 class Attachments:
     """Calls for different names may run at once. Those for one name must come one after another."""
 
     def __init__(
-        self, chains: Chains, workspace: Workspace, fuse: FuseServer, on_retired: Callable[[Path], None]
+        self,
+        chains: Chains,
+        workspace: Workspace,
+        fuse: FuseServer,
+        ublk: UblkServer,
+        on_retired: Callable[[Path], None],
     ) -> None:
         self._chains = chains
         self._workspace = workspace
         self._fuse = fuse
+        self._ublk = ublk
         self._on_retired = on_retired
         self._lock = threading.Lock()
         self._named: dict[str, _File] = {}
         self._memories: OrderedDict[Volume, _File] = OrderedDict()
         self._memory_users: Counter[Volume] = Counter()
 
-    def attach_disk(self, name: str, volume: Volume, max_bytes: int | None, read_only: bool) -> Path:
+    def attach_disk(
+        self,
+        name: str,
+        volume: Volume,
+        max_bytes: int | None,
+        read_only: bool,
+        kind: BlockDeviceKind = "fuse",
+    ) -> Path:
+        """With the kind "auto", a disk that cannot be a ublk device is a file."""
         self._check_new(name, volume)
         if read_only:
-            return self._present(name, ReadOnlyDisk(volume, self._chains.get(volume)))
-        return self._present(name, Disk(name, volume, self._chains, self._workspace, max_bytes))
+            device = ReadOnlyDisk(volume, self._chains.get(volume))
+        else:
+            device = Disk(name, volume, self._chains, self._workspace, max_bytes)
+        # Firecracker writes to a block device through the page cache, and would hear of the limit too late.
+        if kind == "fuse" or (kind == "auto" and max_bytes is not None):
+            return self._present(name, device)
+        try:
+            self._named[name] = file = _File(
+                device, self._ublk.add(device, read_only=read_only), is_ublk=True
+            )
+        except OSError as error:
+            if kind == "auto":
+                log.warning("serving %s through FUSE: cannot make a ublk device: %s", name, error)
+                return self._present(name, device)
+            device.close(keep_writes=False)
+            raise MissingDependency(f"cannot make a ublk device: {error.strerror}", hint=UBLK_HINT) from error
+        return file.path
 
     def attach_memory(self, name: str, volume: Volume, private: bool) -> Path:
         self._check_new(name, volume)
@@ -126,9 +158,10 @@ class Attachments:
         return file.path
 
     def _retire(self, file: _File) -> None:
-        self._fuse.remove(file.path)
+        (self._ublk if file.is_ublk else self._fuse).remove(file.path)
         file.device.close(keep_writes=False)
-        self._on_retired(file.path)
+        if not file.is_ublk:
+            self._on_retired(file.path)
 
     def _retire_memories(self, choose: Callable[[list[Volume]], list[Volume]]) -> None:
         """Retire a choice of the idle memory files, which are offered oldest first."""

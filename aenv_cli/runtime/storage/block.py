@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import threading
 import time
 from typing import Protocol
 
@@ -9,6 +10,7 @@ from aenv_cli.errors import AenvError, InvalidInput, NoSpace
 
 log = logging.getLogger(__name__)
 _last_logged = 0.0
+_thread = threading.local()
 
 
 class BlockDevice(Protocol):
@@ -32,6 +34,19 @@ class Refusal(Exception):
 
     def __init__(self, code: int) -> None:
         self.code = code
+
+
+class WouldWait(Exception):
+    """A read needs a store, and its thread has called `never_wait`. Another thread may repeat it."""
+
+
+def never_wait() -> None:
+    _thread.never_waits = True
+
+
+def check_may_wait() -> None:
+    if getattr(_thread, "never_waits", False):
+        raise WouldWait
 
 
 def errno_for(error: Exception) -> int:

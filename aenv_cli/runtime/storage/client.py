@@ -13,18 +13,26 @@ from pathlib import Path
 from signal import SIGKILL, pidfd_send_signal
 from typing import Any, Self
 
-from aenv_cli.errors import AenvError, Incompatible
+from aenv_cli.errors import AenvError, Incompatible, MissingDependency
 from aenv_cli.files import socket_address
 from aenv_cli.registry.manifest import Volume
-from aenv_cli.runtime.storage import protocol
+from aenv_cli.runtime.storage import protocol, ublk
 from aenv_cli.runtime.storage.mount import clear_dead_mount
-from aenv_cli.runtime.storage.protocol import Message, Options, Stats
+from aenv_cli.runtime.storage.protocol import BlockDeviceKind, Message, Options, Stats
 from aenv_cli.runtime.storage.recording import MAX_RANGES
 
 START_SECONDS = 60
 STOP_SECONDS = 10
 # Longer than the storage process waits for a store that is away.
 CALL_SECONDS = 600
+
+
+def choose_block_device(setting: BlockDeviceKind) -> tuple[BlockDeviceKind, str]:
+    """Return the kind that serves disks on this host and, where the host has no ublk, the reason."""
+    obstacle = "" if setting == "fuse" else ublk.obstacle()
+    if obstacle and setting == "ublk":
+        raise MissingDependency(f"cannot serve disks through ublk: {obstacle}", hint=protocol.UBLK_HINT)
+    return "fuse" if obstacle else setting, obstacle
 
 
 class Storage:
@@ -34,12 +42,14 @@ class Storage:
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, run_dir: Path, log_path: Path
     ) -> None:
         self.pid = 0
+        self.block_device: BlockDeviceKind = "fuse"
         self._writer = writer
         self._run_dir = run_dir
         self._hint = f"see {log_path}"
         self._ids = itertools.count()
         self._waiting: dict[int, asyncio.Future[Message]] = {}
         self._pidfd: int | None = None
+        self._dropping: asyncio.Future[None] | None = None
         self._died = asyncio.Event()
         self._receiver = asyncio.create_task(self._receive(reader))
 
@@ -53,6 +63,7 @@ class Storage:
         remotes_dir: Path,
         cache_bytes: int,
         log_path: Path,
+        block_device: BlockDeviceKind = "fuse",
     ) -> Self:
         """Adopt the live process of `run_dir`, or start one that outlives the caller."""
         options = Options(
@@ -63,12 +74,14 @@ class Storage:
             cache_bytes=cache_bytes,
         )
         options.run_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if storage := await cls._adopt(options, log_path):
-            return storage
-        await asyncio.to_thread(_spawn, options, log_path)
-        if storage := await cls._adopt(options, log_path):
-            return storage
-        raise AenvError("cannot start the storage process: it does not answer", hint=f"see {log_path}")
+        kind, _ = choose_block_device(block_device)
+        if not (storage := await cls._adopt(options, log_path)):
+            await asyncio.to_thread(_spawn, options, log_path)
+            storage = await cls._adopt(options, log_path)
+        if not storage:
+            raise AenvError("cannot start the storage process: it does not answer", hint=f"see {log_path}")
+        storage.block_device = kind
+        return storage
 
     @classmethod
     async def _adopt(cls, options: Options, log_path: Path) -> Self | None:
@@ -108,9 +121,14 @@ class Storage:
     async def attach_disk(
         self, name: str, volume: Volume, *, max_bytes: int | None = None, read_only: bool = False
     ) -> Path:
-        """Put an empty writable layer on the chain, and return the file for a VMM to open."""
+        """Put an empty writable layer on the chain, and return the file or device for a VMM to open."""
         return await self._attach(
-            "attach_disk", name, volume=volume, max_bytes=max_bytes, read_only=read_only
+            "attach_disk",
+            name,
+            volume=volume,
+            max_bytes=max_bytes,
+            read_only=read_only,
+            kind=self.block_device,
         )
 
     async def attach_memory(self, name: str, volume: Volume, *, private: bool = False) -> Path:
@@ -166,6 +184,7 @@ class Storage:
             await self._ends_in_time()
         await self.close()
         await asyncio.to_thread(clear_dead_mount, self._run_dir / protocol.MOUNT_NAME)
+        await asyncio.to_thread(ublk.remove_devices, self._run_dir)
 
     async def _ends_in_time(self) -> bool:
         if self._pidfd is not None:
@@ -203,12 +222,16 @@ class Storage:
             del self._waiting[number]
 
     async def _receive(self, reader: asyncio.StreamReader) -> None:
+        in_executor = asyncio.get_running_loop().run_in_executor
         try:
             with suppress(ConnectionError):
                 while (line := await reader.readline()).endswith(b"\n"):
                     message = json.loads(line)
                     if retired := message.get("retired"):
-                        asyncio.get_running_loop().run_in_executor(None, _drop_inodes, retired)
+                        in_executor(None, _drop_inodes, retired)
+                    elif cached := message.get("cached"):
+                        if not self._dropping or self._dropping.done():
+                            self._dropping = in_executor(None, _drop_pages, cached)
                     elif (reply := self._waiting.get(message["id"])) and not reply.done():
                         reply.set_result(message)
         finally:
@@ -241,6 +264,16 @@ def _drop_inodes(paths: Sequence[str]) -> None:
     """
     for path in paths:
         os.path.lexists(path)
+
+
+def _drop_pages(devices: Sequence[str]) -> None:
+    """Firecracker fills a page cache for each block device, with what the layers' pages hold already.
+
+    The process must not open its own devices: killed then, it could wait for itself.
+    """
+    for device in devices:
+        with suppress(OSError), open(device, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _spawn(options: Options, log_path: Path) -> None:

@@ -47,9 +47,9 @@ class Control:
     def listen(self, listener: socket.socket) -> None:
         threading.Thread(target=self._accept, args=(listener,), name="accept", daemon=True).start()
 
-    def announce_retired(self, path: Path) -> None:
-        for connection in self.connections.copy():
-            if connection.send({"retired": [path]}):
+    def announce(self, notice: str, *paths: Path) -> None:
+        for connection in self.connections.copy() if paths else ():
+            if connection.send({notice: paths}):
                 break
 
     def settle(self) -> None:

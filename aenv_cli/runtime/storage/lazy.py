@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from aenv_cli.overlaybd import Layer
 from aenv_cli.overlaybd.index import merge_ranges
+from aenv_cli.runtime.storage.block import check_may_wait
 from aenv_cli.runtime.storage.cache import BLOCK, Cache
 
 MAX_FETCH_BYTES = 4 << 20
@@ -54,6 +55,7 @@ class LazyBlob:
         if self.local:
             self.local.read_data(offset, view)
         elif not self._cache.read_into(self.key, offset, view):
+            check_may_wait()
             self._read_missing(offset, view)
 
     def _read_missing(self, offset: int, view: memoryview) -> None:

@@ -2,11 +2,12 @@
 
 A request is {"id", "method", "arguments"}. Its reply has the same "id", and "result" or "error".
 Replies come in any order, but requests that name one attachment run in the order sent.
+The process also sends notices, which have no "id": {"retired": PATHS} and {"cached": PATHS}.
 """
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from aenv_cli.errors import AenvError, error_class
 from aenv_cli.registry.manifest import Record
@@ -15,8 +16,10 @@ VERSION = 1
 MAX_LINE_BYTES = 16 << 20
 SOCKET_NAME = "storage.sock"
 MOUNT_NAME = "volumes"
+UBLK_HINT = "set AENV_BLOCK_DEVICE to auto or fuse"
 
 Message = dict[str, Any]
+BlockDeviceKind = Literal["auto", "fuse", "ublk"]
 
 
 class Options(Record):

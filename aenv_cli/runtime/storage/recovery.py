@@ -59,6 +59,8 @@ class Workspace:
         for path in self._folder.glob("*.json"):
             try:
                 records.append(DiskRecord.model_validate_json(path.read_bytes()))
+            except FileNotFoundError:  # A live process has just replaced it.
+                continue
             except ValidationError as error:
                 if any(problem["loc"] == ("version",) for problem in error.errors()):
                     raise Incompatible(f"a newer aenv wrote {path}", hint="upgrade aenv") from None
@@ -93,6 +95,15 @@ def own_workspace(layers_dir: Path) -> Iterator[Workspace]:
         finally:
             with suppress(OSError):
                 folder.rmdir()
+
+
+def layers_of_disks(layers_dir: Path) -> set[str]:
+    """Return the layers that the writable disks of any storage process, live or dead, are made of."""
+    layers: set[str] = set()
+    for folder in (layers_dir / _FOLDER).glob("[0-9]*"):
+        for record in Workspace(folder).records():
+            layers.update(record.volume.layers, [record.top])
+    return layers
 
 
 def recover_disks(layers_dir: Path) -> dict[str, Volume]:

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from aenv_cli.errors import AenvError, Conflict
@@ -29,6 +30,7 @@ from aenv_cli.runtime.storage.fuse import FuseServer
 from aenv_cli.runtime.storage.prefetch import prefetch
 from aenv_cli.runtime.storage.protocol import Message, Options, Stats
 from aenv_cli.runtime.storage.recovery import own_workspace
+from aenv_cli.runtime.storage.ublk import UblkServer, remove_devices
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +52,12 @@ class Server:
         fuse = FuseServer(options.run_dir / protocol.MOUNT_NAME, on_unmounted=self.stop)
         stack.callback(fuse.close)
         self._control = Control()
-        self._attachments = attachments = Attachments(chains, workspace, fuse, self._control.announce_retired)
+        remove_devices(options.run_dir)
+        self._ublk = ublk = UblkServer(options.run_dir)
+        on_retired = partial(self._control.announce, "retired")
+        self._attachments = attachments = Attachments(chains, workspace, fuse, ublk, on_retired)
         stack.callback(attachments.close)
+        stack.callback(ublk.close)
         self._control.methods = {
             "hello": self._hello,
             "stop": self.stop,
@@ -73,6 +79,7 @@ class Server:
         while not self._stopping.wait(SWEEP_SECONDS):
             try:
                 self._attachments.sweep()
+                self._control.announce("cached", *self._ublk.take_used())
             except Exception:
                 log.exception("cannot sweep")
             if self._control.connections or self._attachments.volumes():
