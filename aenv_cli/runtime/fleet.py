@@ -3,20 +3,20 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from weakref import WeakValueDictionary
 
 from aenv_cli.config import Home, Settings
-from aenv_cli.errors import AenvError, Busy, NotFound
+from aenv_cli.errors import AenvError, Busy, NoSpace, NotFound
 from aenv_cli.registry.layers import LayerStore
 from aenv_cli.registry.manifest import Volume
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.host import Host, machines_folder, start_storage
 from aenv_cli.runtime.instance import Instance, disk_names, with_disks
 from aenv_cli.runtime.janitor import Janitor
-from aenv_cli.runtime.records import Sandbox, Snapshot, now
+from aenv_cli.runtime.records import Sandbox, Snapshot
 from aenv_cli.runtime.snapshots import Snapshots
-from aenv_cli.runtime.storage import recover_disks
+from aenv_cli.runtime.storage import layers_of_disks, recover_disks
 from aenv_cli.runtime.tasks import in_background, step, uninterruptible
 from aenv_cli.runtime.vmm import VmProcess, end_machines
 from aenv_cli.runtime.vmm.console import last_words
@@ -25,6 +25,9 @@ log = logging.getLogger(__name__)
 
 # Told of each change once it is committed: the sandbox's ID, and its record or None if it is gone.
 Listener = Callable[[str, Sandbox | None], None]
+
+
+_RESTART_DELAY = 5
 
 
 def hostname_of(sandbox_id: str) -> str:
@@ -46,6 +49,13 @@ class Fleet:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._host: Host | None = None
         self._host_lock = asyncio.Lock()
+        self._recovered = False
+        # Machines of the last node may need layers that no snapshot lists. Once adopted they hold their own.
+        self._until_recovered = ExitStack()
+        inherited = self._until_recovered.enter_context(layers.lease())
+        inherited.hold_all(layers_of_disks(home.layers))
+        for sandbox in catalog.sandboxes.by_start(["running"]):
+            inherited.hold_all(self._snapshots.get(sandbox.snapshot_id).manifest.layers)
         self._storage_watch: asyncio.Task[object] | None = None
         # The disks that a dead storage process left, until their sandboxes' crashes are recorded.
         self._orphaned: dict[str, Volume] = {}
@@ -59,6 +69,9 @@ class Fleet:
     def _lock(self, sandbox_id: str) -> asyncio.Lock:
         return self._locks.setdefault(sandbox_id, asyncio.Lock())
 
+    def is_changing(self, sandbox_id: str) -> bool:
+        return self._lock(sandbox_id).locked()
+
     @asynccontextmanager
     async def locked(self, reference: str) -> AsyncIterator[Sandbox]:
         """Yield a sandbox's record while nothing else changes its state."""
@@ -67,7 +80,7 @@ class Fleet:
             await self.host()
         async with self._lock(sandbox.id):
             instance = self.instances.get(sandbox.id)
-            if instance and not instance.machine.process.running:
+            if instance and not (instance.machine.process.running and instance.storage.alive):
                 await self._bury(sandbox.id, instance)
             yield self.find(sandbox.id)
 
@@ -109,9 +122,11 @@ class Fleet:
     async def retire(self, sandbox_id: str) -> None:
         if instance := self.instances.pop(sandbox_id, None):
             await instance.destroy()
+            self._release_orphans()
 
     async def _watch(self, sandbox_id: str, instance: Instance) -> None:
-        await instance.machine.process.wait()
+        if instance.storage.alive:  # Otherwise it died during the launch, and nobody has ended the machine.
+            await instance.machine.process.wait()
         async with self._lock(sandbox_id):
             if self.instances.get(sandbox_id) is instance:
                 await self._bury(sandbox_id, instance)
@@ -127,27 +142,35 @@ class Fleet:
                 log.warning("cannot keep the disk of crashed sandbox %s: %s", sandbox_id, error)
             else:
                 reason = "the storage process died"
-                await self.host()
-            disks = self._take_disks(sandbox, self._orphaned)
+                with suppress(AenvError):  # The crash is a fact, whether or not a new one can start.
+                    await self.host()
+            disks = self._orphaned_disks(sandbox)
         self._record_crash(sandbox, reason, disks)
         await self.retire(sandbox_id)
 
     def _record_crash(self, sandbox: Sandbox, reason: str, disks: list[Volume]) -> None:
-        crashed = sandbox.but(state="crashed", machine=None, crash_reason=reason, end_at=now())
+        crashed = sandbox.crashed(reason)
         salvage = None
-        if disks:
+        if disks and all(self._layers.has(layer) for disk in disks for layer in disk.layers):
             base = self._snapshots.get(sandbox.snapshot_id).manifest
             salvage = Snapshot(manifest=with_disks(base, disks, disk_synced=False), kind="internal")
             crashed = crashed.but(salvage_id=salvage.id)
         self.commit(crashed, f"crashed: {reason}", salvage)
 
-    def _take_disks(self, sandbox: Sandbox, volumes: dict[str, Volume]) -> list[Volume]:
-        """Take a sandbox's disks from `volumes`. One that is absent there is as its snapshot has it."""
+    def _orphaned_disks(self, sandbox: Sandbox) -> list[Volume]:
+        """Return what was recovered of a sandbox's disks. One that was not is as its snapshot has it."""
         base = self._snapshots.get(sandbox.snapshot_id).manifest
         names = disk_names(sandbox.machine.name if sandbox.machine else "", base)
-        if not any(name in volumes for name in names):
+        if not any(name in self._orphaned for name in names):
             return []
-        return [volumes.pop(name, saved) for name, saved in zip(names, base.volumes, strict=False)]
+        return [self._orphaned.get(name, saved) for name, saved in zip(names, base.volumes, strict=False)]
+
+    def _is_enlisted(self, attachment: str) -> bool:
+        return any(attachment.startswith(instance.name) for instance in self.instances.values())
+
+    def _release_orphans(self) -> None:
+        for name in [name for name in self._orphaned if self._recovered and not self._is_enlisted(name)]:
+            self._janitor.consider(layers=self._orphaned.pop(name).layers)
 
     @property
     def was_in_use(self) -> bool:
@@ -156,7 +179,7 @@ class Fleet:
 
     async def host(self) -> Host:
         """Return the host's services. They start at the first need, so that a listing needs no hypervisor."""
-        if self._host and self._host.storage.alive:
+        if self._host and self._recovered and self._host.storage.alive:
             return self._host
         return await self._start_host()
 
@@ -165,54 +188,68 @@ class Fleet:
         async with self._host_lock:
             if self._stopped:
                 raise Busy("the node is stopping", hint="try again in a moment")
-            if self._host is None:
-                running = list(self._catalog.sandboxes.by_start(["running"]))
-                machines = [sandbox.machine.name for sandbox in running if sandbox.machine]
-                with step("start the storage process and the network"):
-                    await end_machines(machines_folder(self._home), but=machines)
-                    host = await Host.start(self._home, self._settings, self._layers, machines)
-                    await self._recover(host, running)
-                self._host = host
-                self._storage_watch = in_background(self._watch_storage(), "restart the storage process")
-            elif not self._host.storage.alive:
-                await self._replace_storage(self._host)
+            with step("start the storage process and the network"):
+                if self._host is None:
+                    machines = [sandbox.machine for sandbox in self._inherited() if sandbox.machine]
+                    await end_machines(machines_folder(self._home), but=[one.name for one in machines])
+                    self._host = await Host.start(self._home, self._settings, self._layers, machines)
+                elif not self._host.storage.alive:
+                    await self._replace_storage(self._host)
+                if not self._recovered:
+                    await self._recover(self._host)
+                    self._storage_watch = in_background(self._watch_storage(), "restart the storage process")
             return self._host
 
-    async def _recover(self, host: Host, running: list[Sandbox]) -> None:
-        """Adopt what the last node left running, record what died, and clear away the rest."""
+    def _inherited(self) -> list[Sandbox]:
+        return [one for one in self._catalog.sandboxes.by_start(["running"]) if one.id not in self.instances]
+
+    async def _recover(self, host: Host) -> None:
+        """Adopt what the last node left running, record what died, and clear away the rest.
+
+        After a failure it can be called again, and goes on where it stopped.
+        """
         attached = await host.storage.attachments()
-        orphaned = await asyncio.to_thread(recover_disks, self._home.layers)
-        for sandbox in running:
+        self._orphaned |= await asyncio.to_thread(recover_disks, self._home.layers)
+        for sandbox in self._inherited():
             assert sandbox.machine
             record, base = sandbox.machine, self._snapshots.get(sandbox.snapshot_id).manifest
             names = [name for name in disk_names(record.name, base) if name in attached]
             process = VmProcess.find(record.pid, record.started)
-            if process and names and record.platform.vmm == host.vmm.platform.vmm:
+            if process and names:
                 instance = await Instance.adopt(host, base, record, process, hostname=hostname_of(sandbox.id))
                 self.enlist(sandbox.id, instance)
                 self._announce(sandbox.id, sandbox)
                 continue
             if not names:
                 reason = "the storage process died, or the host restarted"
-            elif process:
-                reason = f"it ran under {record.platform.vmm}, and the node came back with another VMM"
             else:
                 reason = f"its VMM exited: {last_words(machines_folder(self._home) / record.name)}"
             if process:
                 await process.kill()
-            sealed = {name: await host.storage.seal(name) for name in names}
-            self._record_crash(sandbox, reason, self._take_disks(sandbox, sealed | orphaned))
+            for name in names:
+                try:
+                    self._orphaned[name] = await host.storage.seal(name)
+                except NoSpace as error:
+                    log.warning("cannot keep the disk of crashed sandbox %s: %s", sandbox.id, error)
+            self._record_crash(sandbox, reason, self._orphaned_disks(sandbox))
             await host.network.detach(record.name)
         alive = {instance.name for instance in self.instances.values()}
         for name in attached:
             if name.partition("-")[0] not in alive:
                 await host.storage.detach(name)
         await end_machines(machines_folder(self._home), but=alive)
+        self._recovered = True
+        self._release_orphans()
+        self._until_recovered.close()
         self._janitor.consider(layers=self._layers.ids())
 
     async def _watch_storage(self) -> None:
         while True:
-            await (await self.host()).storage.wait_closed()
+            try:
+                await (await self.host()).storage.wait_closed()
+            except AenvError as error:
+                log.error("%s", error)
+                await asyncio.sleep(_RESTART_DELAY)
 
     async def _replace_storage(self, host: Host) -> None:
         """Every machine has lost its disk and memory. Each one's watch then records the crash."""
@@ -220,8 +257,10 @@ class Fleet:
         for instance in list(self.instances.values()):
             await instance.machine.kill()
         with step("restart the storage process"):
+            # Its socket can close before it lets go of its layers.
+            await host.storage.stop()
             self._orphaned |= await asyncio.to_thread(recover_disks, self._home.layers)
-            await host.storage.close()
+            self._release_orphans()
             host.storage = await start_storage(self._home, self._settings)
 
     async def stop(self) -> None:
@@ -230,5 +269,5 @@ class Fleet:
             self._stopped = True
             if self._storage_watch:
                 self._storage_watch.cancel()
-            if self._host and not self.instances:
+            if self._host and not self.instances and not self._inherited():
                 await self._host.stop()

@@ -11,16 +11,17 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from string import ascii_lowercase
 
-from aenv_cli.errors import AenvError, GuestUnresponsive
+from aenv_cli.errors import AenvError, GuestUnresponsive, NotFound
 from aenv_cli.overlaybd import LayerWriter
 from aenv_cli.registry.layers import Lease
-from aenv_cli.registry.manifest import Frozen, Manifest, Prefetch, Volume
+from aenv_cli.registry.manifest import Frozen, Manifest, Prefetch, Run, Volume
 from aenv_cli.runtime.agent import Agent, GuestNetwork, Identity, Mount
 from aenv_cli.runtime.host import Host, machines_folder
-from aenv_cli.runtime.merges import Merges, Run, map_volumes
+from aenv_cli.runtime.merges import Merges, map_volumes
 from aenv_cli.runtime.network import GATEWAY, GUEST_ADDRESS, GUEST_PREFIX, NAMESERVER, EgressRules
 from aenv_cli.runtime.records import MachineRecord, new_id, now
-from aenv_cli.runtime.tasks import in_background
+from aenv_cli.runtime.room import check_room, check_room_to_flush
+from aenv_cli.runtime.tasks import in_background, to_the_end
 from aenv_cli.runtime.vmm import Disk, Machine, MachineSpec, VmProcess, cgroups, check_restorable
 from aenv_cli.runtime.vmm.console import last_words
 
@@ -64,6 +65,7 @@ class Instance:
         self.manifest = manifest
         self.name = name
         self._memory_name = f"{name}-memory"
+        self._root_name = disk_names(name, manifest)[0]
         self.folder = machines_folder(host.home) / name
         self._identity = Identity(hostname)
         self._agent: Agent | None = None
@@ -129,11 +131,13 @@ class Instance:
             )
             for name, (volume, read_only) in zip(disk_names(self.name, manifest), volumes, strict=True)
         ]
+        if recording:
+            await self.storage.record(self._root_name)
         spec = MachineSpec(self.folder, manifest.cpus, manifest.memory_mb, disks, link, host.rates)
         if frozen := manifest.frozen:
             memory = await self.storage.attach_memory(self._memory_name, frozen.memory, private=recording)
-            for name in self._prefetched_names if recording else ():
-                await self.storage.record(name)
+            if recording:
+                await self.storage.record(self._memory_name)
             await self._own(await host.vmm.restore(spec, memory, frozen.device_state))
         else:
             await self._own(await host.vmm.boot(spec, await host.boot_image()))
@@ -149,24 +153,33 @@ class Instance:
             raise GuestUnresponsive(f"{error}: {last_words(self.folder)}", hint=error.hint) from None
 
     def _prefetch(self) -> None:
-        if (frozen := self.manifest.frozen) and (hint := frozen.prefetch):
-            for volume, ranges in ((frozen.memory, hint.memory), (self.manifest.disk, hint.disk)):
-                if not all(self._host.layers.path(layer).exists() for layer in volume.layers):
-                    in_background(self.storage.prefetch(volume, ranges), "prefetch a snapshot's working set")
-
-    @property
-    def _prefetched_names(self) -> tuple[str, str]:
-        return disk_names(self.name, self.manifest)[0], self._memory_name
+        manifest = self.manifest
+        wanted = [(manifest.disk, manifest.boot_reads)]
+        if frozen := manifest.frozen:
+            hint = frozen.prefetch or Prefetch()
+            wanted = [(frozen.memory, hint.memory), (manifest.disk, hint.disk)]
+        for volume, ranges in wanted:
+            if ranges and not all(self._host.layers.path(layer).exists() for layer in volume.layers):
+                in_background(self.storage.prefetch(volume, ranges), "prefetch a snapshot's working set")
 
     async def recorded(self) -> Prefetch:
         """Return what has been read since a launch with `recording`."""
-        disk, memory = [tuple(await self.storage.recorded(name)) for name in self._prefetched_names]
-        return Prefetch(disk=disk, memory=memory)
+        memory = await self.storage.recorded(self._memory_name) if self.manifest.frozen else ()
+        return Prefetch(disk=tuple(await self.storage.recorded(self._root_name)), memory=tuple(memory))
 
     def learn_merge(self, run: Run, merged: str) -> None:
         """Follow a merge in the snapshot that this machine last restored or committed."""
         self._merges.add(run, merged)
         self.manifest = map_volumes(self.manifest, self._merges.apply)
+        for name, disk in zip(disk_names(self.name, self.manifest), self.manifest.volumes, strict=False):
+            if merged in disk.layers:
+                self._lease.hold(merged)
+                in_background(self._let_go(name, run, merged), f"put a merged layer under {name}")
+
+    async def _let_go(self, name: str, run: Run, merged: str) -> None:
+        with contextlib.suppress(NotFound):  # The machine has ended meanwhile.
+            await self.storage.follow_merge(name, run, merged)
+            self._lease.release(set(run) - set(self.manifest.layers))
 
     async def _set_up(self) -> None:
         self._agent = await Agent.connect(self.machine.dial, timeout=ANSWER_TIMEOUT)
@@ -206,12 +219,13 @@ class Instance:
 
         Without `go_on` a success leaves the guest frozen, for `destroy`.
         """
+        check_room(self._host.layers.root)
         if sync:
             await self._sync_guest()
         try:
             await self.machine.freeze()
             with self._host.layers.lease() as lease:
-                capture = await self._save(lease, sync=sync, memory=memory)
+                capture = await to_the_end(self._save(lease, sync=sync, memory=memory))
                 commit(capture)
         except BaseException:
             with contextlib.suppress(AenvError):
@@ -227,7 +241,9 @@ class Instance:
     async def _sync_guest(self) -> None:
         try:
             async with asyncio.timeout(SYNC_TIMEOUT):
-                await (await self.agent()).sync()
+                agent = await self.agent()
+                await check_room_to_flush(self._host.layers.root, agent, self.manifest.memory_mb)
+                await agent.sync()
         except TimeoutError:
             raise GuestUnresponsive(
                 f"the guest did not flush its disk in {SYNC_TIMEOUT} s", hint="`aenv pause` needs no flush"
@@ -249,8 +265,8 @@ class Instance:
         disks = []
         for name in disk_names(self.name, self.manifest):
             disks.append(await self.storage.seal(name))
-            self._hold(disks[-1])
-        return disks
+            self._hold(self._merges.apply(disks[-1]))
+        return [self._merges.apply(disk) for disk in disks]
 
     async def _save_memory(self, lease: Lease) -> Frozen:
         last, layer, path = self.manifest.frozen, str(uuid.uuid4()), self._host.layers.path
@@ -294,4 +310,4 @@ class Instance:
     async def destroy(self) -> None:
         if self._agent:
             self._agent.close()
-        await self._resources.aclose()
+        await to_the_end(self._resources.aclose())

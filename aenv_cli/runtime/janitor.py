@@ -75,19 +75,19 @@ class Janitor:
 
     async def _planned(self) -> None:
         self._timer = None
-        try:
-            await self.flush()
-        except Exception:
-            self._plan(_RETRY_DELAY)
-            raise
+        await self.flush()
 
     @uninterruptible
     async def flush(self) -> None:
         """Return once all that was committed before the call is durable, and its garbage is gone."""
         async with self._lock:
             if not self._closed:
-                with step("flush snapshots to the disk"):
-                    await self._round()
+                try:
+                    with step("flush snapshots to the disk"):
+                        await self._round()
+                except Exception:
+                    self._plan(_RETRY_DELAY)
+                    raise
 
     async def _round(self) -> None:
         snapshots = self._catalog.snapshots
@@ -107,7 +107,11 @@ class Janitor:
         self._suspect_snapshots &= {snapshot.id for snapshot in snapshots.unsynced()}
         unneeded = [layer for layer in self._suspect_layers if not snapshots.needs_layer(layer)]
         self._suspect_layers.clear()
-        await asyncio.to_thread(self._catalog.sync)
+        try:
+            await asyncio.to_thread(self._catalog.sync)
+        except OSError:
+            self._suspect_layers.update(unneeded)
+            raise
         # One that was needed again meanwhile, and let go again, waits for that commit's flush.
         doomed = [layer for layer in unneeded if layer not in self._suspect_layers]
         await asyncio.to_thread(self._layers.empty_trash, self._layers.trash(doomed, snapshots.needs_layer))

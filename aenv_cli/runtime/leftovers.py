@@ -4,6 +4,7 @@ import logging
 import shutil
 from pathlib import Path
 
+from aenv_cli.registry.layers import LayerStore
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.records import Snapshot
 from aenv_cli.runtime.vmm.host import boot_id
@@ -20,33 +21,35 @@ def remove_partial_files(layers: Path) -> None:
             path.unlink(missing_ok=True)
 
 
-def drop_unsynced_after_reboot(catalog: Catalog) -> None:
+def drop_unsynced_after_reboot(catalog: Catalog, layers: LayerStore) -> None:
     """Forget the snapshots whose layers a restart of the host may have torn."""
     if catalog.get_meta("boot_id") == boot_id():
         return
+    suspects: set[str] = set()
     with catalog.transaction():
         # Newest first, so that a sandbox falls back through a run of them.
         for snapshot in reversed(catalog.snapshots.unsynced()):
             log.warning("dropped snapshot %s: the host restarted before it was on the disk", snapshot.label)
             _fall_back(catalog, snapshot)
             catalog.snapshots.hide(snapshot.id)
-            catalog.snapshots.delete_if_unused(snapshot.id)
+            suspects.update(catalog.snapshots.delete_if_unused(snapshot.id))
         for sandbox in catalog.sandboxes.by_start(["running"]):
             assert sandbox.machine
             # Its pid may be another process's by now.
             catalog.sandboxes.put(sandbox.but(machine=sandbox.machine.model_copy(update={"started": -1})))
         catalog.set_meta("boot_id", boot_id())
+    # At once, because a pull would take a file that is here for whole.
+    layers.empty_trash(layers.trash(suspects, catalog.snapshots.needs_layer))
 
 
 def _fall_back(catalog: Catalog, lost: Snapshot) -> None:
     predecessor = catalog.snapshots.predecessor(lost.id)
     reason = "the host restarted before its last snapshot was on the disk"
     for sandbox in catalog.sandboxes.based_on(lost.id):
-        if sandbox.salvage_id == lost.id:
+        if sandbox.snapshot_id != lost.id:
             catalog.sandboxes.put(sandbox.but(salvage_id=None))
         elif predecessor:
-            changed = sandbox.but(state="crashed", machine=None, snapshot_id=predecessor, crash_reason=reason)
-            catalog.sandboxes.put(changed)
+            catalog.sandboxes.put(sandbox.crashed(reason).but(snapshot_id=predecessor))
             catalog.sandboxes.add_event(sandbox.id, f"crashed: {reason}")
         else:
             log.warning("dropped sandbox %s: %s", sandbox.id, reason)

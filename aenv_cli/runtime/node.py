@@ -5,7 +5,7 @@ import logging
 import os
 import resource
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 
 from aenv_cli.config import Home, Settings
 from aenv_cli.errors import AenvError, Conflict
@@ -17,6 +17,7 @@ from aenv_cli.runtime.fleet import Fleet
 from aenv_cli.runtime.idle import IdleWatch
 from aenv_cli.runtime.janitor import Janitor
 from aenv_cli.runtime.merger import Merger
+from aenv_cli.runtime.ports import Ports
 from aenv_cli.runtime.records import new_id
 from aenv_cli.runtime.sandboxes import Sandboxes
 from aenv_cli.runtime.snapshots import Snapshots
@@ -38,7 +39,8 @@ class Node:
         self.settings = settings
         self.catalog = catalog
         self.id = catalog.get_meta("node_id") or new_id()
-        catalog.set_meta("node_id", self.id)
+        if not catalog.get_meta("node_id"):
+            catalog.set_meta("node_id", self.id)
         self.instance_id = new_id()
         # Set before a stop that hands the running sandboxes to the next node, and does not pause them.
         self.leave_running = False
@@ -49,10 +51,19 @@ class Node:
         self.sandboxes = Sandboxes(catalog, self.janitor, self.snapshots, self.fleet)
         self.transfers = Transfers(home, catalog, self.layers, self.janitor, self.snapshots, self.fleet)
         self.templates = Templates(catalog, self.janitor, self.snapshots, self.fleet, self.transfers)
+        self.ports = Ports(catalog, self.fleet, self.sandboxes)
         self.idle = IdleWatch(settings, self.fleet, self.sandboxes)
         self.merger = Merger(catalog, self.layers, self.janitor, self.fleet)
         self.eviction = Eviction(
-            home, settings, catalog, self.layers, self.janitor, self.fleet, self.transfers, self.templates
+            home,
+            settings,
+            catalog,
+            self.layers,
+            self.janitor,
+            self.fleet,
+            self.merger,
+            self.transfers,
+            self.templates,
         )
         self.space = Space(
             home, catalog, self.layers, self.janitor, self.snapshots, self.fleet, self.merger, self.eviction
@@ -67,15 +78,17 @@ class Node:
                 home.create()
                 stack.enter_context(_only_node(home))
                 catalog = Catalog(home.catalog)
-            stack.callback(catalog.close)
-            _raise_descriptor_limit()
-            leftovers.drop_unsynced_after_reboot(catalog)
-            leftovers.remove_partial_files(home.layers)
-            node = cls(home, settings, catalog)
+                stack.callback(catalog.close)
+                _raise_descriptor_limit()
+                leftovers.remove_partial_files(home.layers)
+                leftovers.drop_unsynced_after_reboot(catalog, LayerStore(home.layers))
+                node = cls(home, settings, catalog)
             stack.push_async_callback(node.janitor.close)
             stack.push_async_callback(node._stop)
             node.janitor.consider(*catalog.snapshots.unused())
             node.sandboxes.plan_retention()
+            stack.push_async_callback(node.ports.close)
+            node.ports.reopen()
             if node.fleet.was_in_use:
                 try:
                     await node.fleet.host()
@@ -85,8 +98,8 @@ class Node:
 
     async def _stop(self) -> None:
         self.janitor.on_settled.clear()
-        await self.merger.close()
         await self.eviction.close()
+        await self.merger.close()
         for error in [] if self.leave_running else await self.sandboxes.pause_all():
             log.error("left a sandbox running, for the next node to adopt: %s", error)
         await self.fleet.stop()
@@ -102,7 +115,8 @@ def _only_node(home: Home) -> Iterator[None]:
                 f"a node already runs on {home.root}", hint="`aenv daemon stop` stops it"
             ) from None
         lock.truncate(0)
-        print(os.getpid(), file=lock, flush=True)
+        with suppress(OSError):  # A full disk must not keep the node from removing things.
+            os.write(lock.fileno(), b"%d\n" % os.getpid())
         yield
 
 

@@ -57,8 +57,14 @@ class Snapshot(Record):
         return self.names[0] if self.names else self.id
 
 
+class PublishedPort(Record):
+    address: str
+    host_port: int
+    guest_port: int
+
+
 class SandboxOptions(Record):
-    """What a caller chooses about a sandbox. Its forks inherit all but the name."""
+    """What a caller chooses about a sandbox. Its forks inherit all but the name and the ports."""
 
     name: str = ""
     # Seconds; 0 is never.
@@ -72,6 +78,7 @@ class SandboxOptions(Record):
     metadata: dict[str, str] = {}
     env: dict[str, str] = {}
     egress: EgressRules = EgressRules()
+    ports: tuple[PublishedPort, ...] = ()
     # Whether envd, and the other ports, demand a token.
     secure: bool = False
     private_ports: bool = False
@@ -79,7 +86,8 @@ class SandboxOptions(Record):
     extra: dict[str, JsonValue] = {}
 
     def for_fork(self, timeout: int | None) -> "SandboxOptions":
-        return self.model_copy(update={"name": "", "timeout": self.timeout if timeout is None else timeout})
+        timeout = self.timeout if timeout is None else timeout
+        return self.model_copy(update={"name": "", "ports": (), "timeout": timeout})
 
 
 class MachineRecord(Record):
@@ -133,6 +141,11 @@ class Sandbox(Record):
 
     def but(self, **changes: object) -> "Sandbox":
         return self.model_copy(update=changes)
+
+    def crashed(self, reason: str) -> "Sandbox":
+        return self.but(
+            state="crashed", machine=None, dozing=False, crash_reason=reason, salvage_id=None, end_at=now()
+        )
 
 
 class Event(Record):

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, nullcontext, suppress
 from datetime import datetime
 from functools import partial
 
-from aenv_cli.errors import AenvError, Conflict, LimitExceeded, NotFound
+from aenv_cli.errors import AenvError, Conflict, LimitExceeded, NodeStopping, NotFound
 from aenv_cli.runtime.activity import Activity
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.deadlines import Deadlines, deadline_in
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 FORK_LIMIT = 1024
 _PAUSE_RETRY = 30
+_STARTS_POLL = 0.05
 _UNSYNCED = "this disk was saved without a flush, so it lacks writes that only the guest's memory held"
 
 
@@ -47,6 +48,7 @@ class Sandboxes:
         self._fleet = fleet
         self._deadlines = Deadlines(lambda id_: in_background(self._expire(id_), f"time sandbox {id_} out"))
         self.starts = Tally()
+        self._stopping = False
         self.activity = Activity()
         # May wait for room, or refuse.
         self.before_launch: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
@@ -87,6 +89,8 @@ class Sandboxes:
         self, sandbox: Sandbox, snapshot: Snapshot, event: str, label: str, timeout: int | None = None
     ) -> Sandbox:
         """Put a new machine under a sandbox. A machine that it had goes only once the new one answers."""
+        if self._stopping:
+            raise NodeStopping("the node is stopping", hint="try again in a moment")
         with (
             self.starts.counting(),
             self._janitor.pinning(snapshot.id),
@@ -114,6 +118,7 @@ class Sandboxes:
                     end_at=deadline_in(sandbox.options.timeout if timeout is None else timeout),
                     dozing=False,
                     crash_reason="",
+                    salvage_id=None,
                     warnings=() if manifest.frozen or manifest.disk_synced else (_UNSYNCED,),
                 )
                 if sandbox.dozing and timeout is None:
@@ -147,6 +152,8 @@ class Sandboxes:
     @uninterruptible
     async def doze(self, sandbox_id: str, event: str, *, only_if: Callable[[], bool]) -> None:
         """Pause a sandbox without its callers noticing."""
+        if self._fleet.is_changing(sandbox_id):  # Its resume may be waiting for the room that we are making.
+            return
         async with self._fleet.locked(sandbox_id) as sandbox:
             if sandbox.state == "running" and only_if():
                 # Flushed, in case it is later asked to keep its disk alone.
@@ -256,7 +263,6 @@ class Sandboxes:
                 options=options,
                 forked_from=parent.id,
                 created_at=now(),
-                salvage_id=None,
                 dozing=False,
             )
             try:
@@ -372,7 +378,10 @@ class Sandboxes:
                     )
 
     async def pause_all(self) -> list[AenvError]:
-        """Pause what runs, and return the failures."""
+        """Pause what runs, start nothing from now on, and return the failures."""
+        self._stopping = True
+        while self.starts.under_way:
+            await asyncio.sleep(_STARTS_POLL)
         failures = []
         for sandbox in list(self._catalog.sandboxes.by_start(["running"])):
             try:

@@ -85,13 +85,14 @@ class Space:
     async def collect(self, *, cached_too: bool = False) -> int:
         """Free what nothing refers to, and return the bytes. `cached_too` adds what can be made again."""
         before = sum(row.bytes for row in await self.usage())
-        host = await self._fleet.host()
         table = self._catalog.snapshots
         if cached_too:
             for snapshot in list(table.newest_first(["cached"])):
                 self._snapshots.discard(snapshot.id)
         self._janitor.consider(*table.unused())
         await self._janitor.flush()
+        # After the first round, which makes the room that the storage process needs to start on a full disk.
+        host = await self._fleet.host()
         self._merger.consider(snapshot.id for snapshot in table.newest_first(["snapshot", "internal"]))
         await self._merger.settle()
         await asyncio.sleep(0)  # The merger's leases report on the next turn of the loop.

@@ -52,6 +52,16 @@ def uninterruptible(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P
     return shielded
 
 
+async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
+    """Put a cancellation off until `work` has ended, so that the caller never cleans up under it."""
+    task = _keep(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.wait([task])
+        raise
+
+
 class SharedWork(Generic[T]):
     """Callers who ask for the same thing at once wait for one piece of work. It ends if they all leave."""
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from aenv_cli.errors import CorruptData, Incompatible, NoSpace
+from aenv_cli.errors import AenvError, CorruptData, Incompatible, NoSpace
 from aenv_cli.files import sync_path
+from aenv_cli.runtime.catalog.reserve import Reserve
 from aenv_cli.runtime.catalog.sandboxes import SandboxTable
 from aenv_cli.runtime.catalog.schema import MIGRATIONS
 from aenv_cli.runtime.catalog.snapshots import SnapshotTable
@@ -17,20 +18,40 @@ class Catalog:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.db = sqlite3.connect(path, isolation_level=None)
-        try:
-            self._migrate()
-        except BaseException:
-            self.db.close()
-            raise
+        self._reserve = Reserve(path)
+        self._reserve.before_opening()
+        with self._explained("open"):
+            self.db = sqlite3.connect(path, isolation_level=None)
+            try:
+                self._migrate()
+            except BaseException:
+                self.db.close()
+                raise
+        self._reserve.after_opening()
         self.snapshots = SnapshotTable(self.db)
         self.sandboxes = SandboxTable(self.db)
 
-    def _migrate(self) -> None:
+    @contextmanager
+    def _explained(self, action: str) -> Iterator[None]:
         try:
-            (version,) = self.db.execute("PRAGMA user_version").fetchone()
+            yield
         except sqlite3.DatabaseError as error:
-            raise CorruptData(f"cannot open {self._path}: {error}", hint="restore it from a backup") from None
+            code, message = (
+                getattr(error, "sqlite_errorcode", 0) & 0xFF,
+                f"cannot {action} {self._path}: {error}",
+            )
+            if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                raise NoSpace(message, hint="free some disk space") from None
+            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                raise CorruptData(message, hint="restore it from a backup") from None
+            if code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_BUSY):
+                raise AenvError(
+                    message, hint="check its permissions, and that no program has it open"
+                ) from None
+            raise
+
+    def _migrate(self) -> None:
+        (version,) = self.db.execute("PRAGMA user_version").fetchone()
         if version > len(MIGRATIONS):
             raise Incompatible(
                 f"{self._path} has format {version}, and this aenv reads up to {len(MIGRATIONS)}",
@@ -46,24 +67,21 @@ class Catalog:
         if self.db.in_transaction:
             yield
             return
-        try:
-            with self.db:
-                self.db.execute("BEGIN IMMEDIATE")
-                yield
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
-                raise NoSpace(f"cannot write {self._path}: {error}", hint="free some disk space") from None
-            raise
+        with self._explained("write"), self.db:
+            self.db.execute("BEGIN IMMEDIATE")
+            yield
 
     def get_meta(self, key: str) -> str | None:
         row = self.db.execute("SELECT value FROM meta WHERE key = ?", (key,)).fetchone()
         return str(row[0]) if row else None
 
     def set_meta(self, key: str, value: str) -> None:
-        self.db.execute("REPLACE INTO meta VALUES (?, ?)", (key, value))
+        with self.transaction():
+            self.db.execute("REPLACE INTO meta VALUES (?, ?)", (key, value))
 
     def delete_meta(self, key: str) -> None:
-        self.db.execute("DELETE FROM meta WHERE key = ?", (key,))
+        with self.transaction():
+            self.db.execute("DELETE FROM meta WHERE key = ?", (key,))
 
     def meta_under(self, prefix: str) -> dict[str, str]:
         """Return the entries whose keys begin with `prefix`, by the rest of the key."""
@@ -73,7 +91,8 @@ class Catalog:
     def sync(self) -> None:
         """Flush every commit so far to the disk. Unlike the rest, this may be called from any thread."""
         # SQLite keeps no lock on its log, so closing a descriptor of ours drops none.
-        sync_path(self._path.with_name(f"{self._path.name}-wal"))
+        sync_path(self._reserve.log)
 
     def close(self) -> None:
         self.db.close()
+        self._reserve.after_closing()

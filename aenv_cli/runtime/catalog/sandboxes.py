@@ -57,6 +57,12 @@ class SandboxTable:
         found = id_with_prefix(self._db, "sandboxes", reference, "sandbox")
         return self.get(found) if found else None
 
+    def all_names(self) -> list[str]:
+        return [name for (name,) in self._db.execute("SELECT name FROM sandboxes WHERE name IS NOT NULL")]
+
+    def with_ports(self) -> list[Sandbox]:
+        return self._select("json_array_length(record, '$.options.ports')")
+
     def based_on(self, snapshot_id: str) -> list[Sandbox]:
         return self._select("snapshot = ?1 OR salvage = ?1", snapshot_id)
 

@@ -139,7 +139,8 @@ class SnapshotTable:
         return self._column(f"{change} WHERE id = ?1 OR owner = ?1 RETURNING id", snapshot_id)
 
     def unsynced(self) -> list[Snapshot]:
-        return self._select("NOT durable ORDER BY created")
+        """In the order of their commits, which their times need not have."""
+        return self._select("NOT durable ORDER BY +rowid")
 
     def predecessor(self, snapshot_id: str) -> str | None:
         query = "SELECT predecessor FROM snapshots WHERE id = ? AND predecessor IS NOT NULL"

@@ -17,6 +17,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from aenv_cli.errors import AenvError, CorruptData, Incompatible
+from aenv_cli.files import write_atomically
 from aenv_cli.overlaybd import WritableLayer
 from aenv_cli.overlaybd.source import file_errors
 from aenv_cli.registry.layers import LayerStore
@@ -41,20 +42,26 @@ class Workspace:
     def layer_path(self, record: DiskRecord) -> Path:
         return self._folder / f"{record.top}.rw"
 
-    def save(self, record: DiskRecord) -> None:
-        # No layer is made before this returns, so a record that a crash cut short stands for nothing.
+    def save(self, record: DiskRecord, *, replacing: DiskRecord | None = None) -> None:
+        path, data = self._record_path(record), record.model_dump_json().encode()
         with file_errors(f"record disk {record.name!r}"):
+            if replacing and replacing.top == record.top:
+                write_atomically(path, data)
+                return
+            # No layer is made before this returns, so a record that a crash cut short stands for nothing.
             try:
-                self._record_path(record).write_text(record.model_dump_json(), "utf-8")
+                path.write_bytes(data)
             except OSError:
                 self.forget(record)
                 raise
+            if replacing:
+                self.forget(replacing)
 
     def forget(self, record: DiskRecord) -> None:
         self._record_path(record).unlink(missing_ok=True)
 
     def records(self) -> list[DiskRecord]:
-        """Return the whole records. A crash can leave two of one disk: the newer comes last."""
+        """Return the whole records. A crash can leave two of one disk: the one to use comes last."""
         records = []
         for path in self._folder.glob("*.json"):
             try:

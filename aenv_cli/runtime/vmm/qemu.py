@@ -200,6 +200,8 @@ class QemuMachine:
         backend = await self._qmp.call("human-monitor-command", {"command-line": "gpa2hva 0"})
         size = await self._qmp.call("qom-get", {"path": "/objects/ram", "property": "size"})
         await asyncio.to_thread(self._save_memory, int(backend.split()[-1], 16), size, memory, earlier)
+        # The kernel shows a process that has just died as having written no page, and reports no error.
+        await self._qmp.call("query-status")
         return (self._folder / _STATE_FILE).read_bytes()
 
     def _save_memory(self, address: int, size: int, memory: LayerWriter, earlier: Sequence[Path]) -> None:
