@@ -25,7 +25,7 @@ async def until(condition, what: str) -> float:
     start = time.monotonic()
     while not condition():
         assert time.monotonic() - start < PATIENCE, f"never saw that {what}"
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(0.1 + (time.monotonic() - start) / 20)
     return time.monotonic() - start
 
 

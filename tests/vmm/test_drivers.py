@@ -1,6 +1,7 @@
 """What both drivers promise, on real guests."""
 
 import asyncio
+import fcntl
 import os
 import subprocess
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from aenv_cli.errors import AenvError
 from aenv_cli.runtime.vmm import Rates, choose_vmm
 from aenv_cli.runtime.vmm.console import CONSOLE_LIMIT, CONSOLE_LOG, last_words, read_log
+from aenv_cli.runtime.vmm.firecracker.machine import CONSOLE_PIPE
 from tests.vmm.rig import Saved, copy_sparse, first_snapshot, restored, status_of, until
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
@@ -64,10 +66,14 @@ def test_the_agent_answers_after_a_bare_freeze_and_a_needless_thaw(run, vmm, fir
 
 
 def test_a_guest_prints_on_while_no_node_reads_its_console(run, vmm, first, tmp_path):
-    flood = "sleep 1; yes 123456789 | head -c 80000 > /dev/ttyS0; echo flooded-$? > /note; sync"
+    flood = "sleep 1; yes 123456789 | head -c 6000 > /dev/ttyS0; echo flooded-$? > /note; sync"
 
     async def scenario():
         async with restored(vmm, first, tmp_path) as vm:
+            # QEMU's console is a socket, which drops everything while nobody is connected.
+            for pipe in vm.spec.folder.glob(CONSOLE_PIPE):
+                with open(pipe, "rb") as end:
+                    fcntl.fcntl(end, fcntl.F_SETPIPE_SZ, 4096)
             await vm.sh(f"touch /note; sync; ({flood}) >/dev/null 2>&1 &")
             vm.abandon()
             ask = ["debugfs", "-R", "cat /note", vm.spec.disks[0].path]

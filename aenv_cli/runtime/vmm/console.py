@@ -11,7 +11,7 @@ from aenv_cli.runtime.vmm.process import VMM_LOG
 
 CONSOLE_LOG = "console.log"
 CONSOLE_LIMIT = 256 << 10
-_CAUSES = re.compile(r"Kernel panic|reboot: |aenv-agent|intercepting signal|bad syscall|[Uu]nexpected exit")
+_CAUSES = re.compile(r"Kernel panic|reboot: |aenv-agent|intercepting signal|bad syscall")
 # Each byte that a guest prints can wake the node, so a flood is read in bursts.
 _BURST_READS, _REST_SECONDS = 256, 0.02
 
