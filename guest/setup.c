@@ -91,10 +91,15 @@ static struct failure cover_etc_files(void)
 {
     static const char *const PATHS[] = {"/etc/hosts", "/etc/hostname", "/etc/resolv.conf"};
     int error = make_folder("/etc", 0755);
+    struct stat before;
+    int has_times = stat("/etc", &before) == 0;
     for (size_t i = 0; i < COUNT(PATHS) && !error; i++) {
         mknod(PATHS[i], S_IFREG | 0644, 0);
         error = attach_tree(clone_tree(kept.etc, PATHS[i] + sizeof "/etc"), PATHS[i]);
     }
+    /* Making a mount point is no change to the image. */
+    if (has_times)
+        utimensat(AT_FDCWD, "/etc", (struct timespec[]){before.st_atim, before.st_mtim}, 0);
     return FAILURE(error, "mount /etc/hosts, /etc/hostname and /etc/resolv.conf");
 }
 

@@ -2,11 +2,12 @@
 
 import os
 import select
+import sqlite3
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -91,6 +92,11 @@ class ScratchNode:
     @property
     def pid(self) -> int | None:
         return (node_status(self.home) or {}).get("pid")
+
+    def machine_pid(self, sandbox_id: str) -> int:
+        with closing(sqlite3.connect(self.home.catalog)) as catalog:
+            query = "SELECT json_extract(record, '$.machine.pid') FROM sandboxes WHERE id = ?"
+            return catalog.execute(query, (sandbox_id,)).fetchone()[0]
 
     def log(self) -> str:
         logs = sorted(self.home.logs.glob("*.log"))
