@@ -24,27 +24,48 @@ SECTIONS: dict[str, list[Verb]] = {
         Verb("timeout", "timeout:timeout"),
         Verb("rm", "rm:rm", ("delete",)),
     ],
+    "Files": [
+        Verb("cp", "cp:cp"),
+        Verb("upload", "cp:upload"),
+        Verb("download", "cp:download"),
+    ],
+    "Looking inside": [
+        Verb("logs", "logs:logs"),
+        Verb("inspect", "inspect:inspect"),
+        Verb("stats", "stats:stats"),
+    ],
     "Branching": [
         Verb("fork", "fork:fork"),
         Verb("snapshot create", "snapshot:create"),
         Verb("snapshot ls", "snapshot:ls", ("snapshot list",)),
         Verb("snapshot rm", "snapshot:rm", ("snapshot delete",)),
         Verb("rollback", "rollback:rollback"),
+        Verb("diff", "diff:diff"),
+        Verb("tree", "tree:tree"),
     ],
     "Templates and stores": [
         Verb("pull", "pull:pull"),
         Verb("push", "push:push"),
         Verb("template ls", "template:ls", ("template list", "images")),
         Verb("template rm", "template:rm", ("template delete", "rmi")),
+        Verb("login", "login:login"),
+        Verb("logout", "login:logout"),
     ],
     "The node": [
+        Verb("fsck", "fsck:fsck"),
         Verb("serve", "serve:serve"),
+        Verb("auth", "auth:auth"),
         Verb("daemon status", "daemon:status"),
         Verb("daemon stop", "daemon:stop"),
+        Verb("bench", "bench:bench"),
+        Verb("doctor", "doctor:doctor"),
+        Verb("df", "df:df"),
+        Verb("gc", "gc:gc"),
     ],
 }
 
 VERBS = [verb for verbs in SECTIONS.values() for verb in verbs]
+SPELLINGS = {name: verb for verb in VERBS for name in (verb.name, *verb.aliases)}
 GROUP_ALIASES = {"snap": "snapshot", "templates": "template"}
 # What a group does when its next word is none of its verbs.
 GROUP_DEFAULTS = {"snapshot": "snapshot create"}

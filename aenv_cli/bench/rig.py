@@ -1,0 +1,92 @@
+"""Scratch homes with nodes of their own, so that a run neither touches nor depends on the user's."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from aenv_cli.client import Client, Sandbox
+from aenv_cli.client.daemon import stop_node
+from aenv_cli.config import Home, Settings
+from aenv_cli.registry.manifest import Manifest
+from aenv_cli.runtime.catalog import Catalog
+
+TEMPLATE = "tiny"
+MEMORY_MB = 1024
+
+
+@dataclass(frozen=True)
+class ScratchNode:
+    home: Home
+    client: Client
+
+    def manifest(self, reference: str) -> Manifest:
+        with closing(Catalog(self.home.catalog)) as catalog:
+            snapshot = catalog.snapshots.find(reference)
+        assert snapshot
+        return snapshot.manifest
+
+    def start(self, target: str = TEMPLATE, **options: Any) -> Sandbox:
+        return self.client.start(target, timeout=0, **options)
+
+
+@dataclass(frozen=True)
+class Rig:
+    # On the file system of the user's home, and removed at the end.
+    folder: Path
+    settings: Settings
+    # Small sizes and few rounds: enough to see that a suite works, not to trust its figures.
+    quick: bool
+    say: Callable[[str], None]
+
+    def rounds(self, count: int) -> range:
+        return range(1 if self.quick else count)
+
+    @contextmanager
+    def node(self, **changes: Any) -> Iterator[ScratchNode]:
+        """Yield a fresh home, with the user's settings but for `changes`."""
+        with tempfile.TemporaryDirectory(dir=self.folder) as root:
+            home = Home.at(Path(root))
+            home.config_file.write_text(tomli_w.dumps(asdict(replace(self.settings, **changes))))
+            with Client("", home=home.root) as client:
+                try:
+                    yield ScratchNode(home, client)
+                    for info in client.sandboxes():
+                        client.sandbox(info.id).remove()
+                finally:
+                    stop_node(home)
+
+
+@contextmanager
+def open_rig(home: Home, *, quick: bool, say: Callable[[str], None]) -> Iterator[Rig]:
+    settings = Settings.load(home)
+    # They are in `settings` now. Left in the environment, they would override each scratch home's own.
+    for name in asdict(settings):
+        os.environ.pop(f"AENV_{name.upper()}", None)
+    paths = {
+        name: os.path.abspath(os.path.expanduser(value))
+        for name in ("kernel", "firecracker")
+        if "/" in (value := getattr(settings, name))
+    }
+    own: dict[str, Any] = {
+        "url": "",
+        "api_key": "",
+        "store": "",
+        "memory_mb": MEMORY_MB,
+        "idle_pause": 0,
+        **paths,
+    }
+    home.create()
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=home.root) as folder:
+        yield Rig(Path(folder), replace(settings, **own), quick, say)
+
+
+def fill_script(path: str, megabytes: int) -> str:
+    """Overwrite the start of a guest's file with data that is new each time, and not zeros."""
+    seed = "head -c 1048576 /dev/urandom >/dev/shm/seed"
+    return f"{seed} && cat $(yes /dev/shm/seed | head -n {megabytes}) 1<>{path}"

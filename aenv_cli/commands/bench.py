@@ -1,0 +1,43 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+from aenv_cli.commands import options
+from aenv_cli.commands.output import print_json, say, table, wants_json
+from aenv_cli.config import Home
+from aenv_cli.errors import InvalidInput
+
+
+def bench(
+    suites: Annotated[
+        list[str] | None, Argument(metavar="[SUITE]...", help="The suites to run, or `all`.")
+    ] = None,
+    quick: Annotated[bool, Option("--quick", help="One round at small sizes, to see that it works.")] = False,
+    output: options.OutputOption = None,
+) -> None:
+    """Measure this host, with each baseline beside its figure.
+
+    It works in scratch homes, with your settings, and leaves your sandboxes alone. Run it on a quiet host.
+
+    $ aenv bench
+    $ aenv bench starts pauses --output json
+    """
+    import asyncio
+
+    from aenv_cli.bench import HEADINGS, SUITES, open_rig, run_suite
+    from aenv_cli.runtime.vmm import choose_vmm
+
+    names = [*SUITES] if suites == ["all"] else suites or [name for name, usual in SUITES.items() if usual]
+    if unknown := [name for name in names if name not in SUITES]:
+        raise InvalidInput(f"there is no suite {unknown[0]!r}", hint=f"choose from {', '.join(SUITES)}")
+    rows = []
+    with open_rig(Home.from_env(), quick=quick, say=say) as rig:
+        choice = asyncio.run(choose_vmm(rig.settings))
+        say(choice.reason)
+        for name in names:
+            say(f"Measuring: {name}")
+            rows += run_suite(name, rig)
+    if wants_json(output):
+        print_json({"platform": choice.vmm.platform.model_dump(), "rows": [row.as_json() for row in rows]})
+    else:
+        print(table(HEADINGS, [row.as_cells() for row in rows]))
