@@ -13,7 +13,7 @@ def bench(
         list[str] | None, Argument(metavar="[SUITE]...", help="The suites to run, or `all`.")
     ] = None,
     quick: Annotated[bool, Option("--quick", help="One round at small sizes, to see that it works.")] = False,
-    output: options.OutputOption = None,
+    output: options.Output = None,
 ) -> None:
     """Measure this host, with each baseline beside its figure.
 
