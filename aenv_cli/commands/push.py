@@ -1,6 +1,6 @@
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from aenv_cli.client import Client
 from aenv_cli.commands.output import say, size
@@ -10,6 +10,10 @@ from aenv_cli.commands.progress import showing_progress
 def push(
     snapshot: Annotated[str, Argument(metavar="SNAPSHOT", help="A snapshot or a template.")],
     destination: Annotated[str, Argument(metavar="DEST", help="Where it goes.")],
+    prefetch_cmd: Annotated[
+        str, Option(metavar="COMMAND", help="Have hosts fetch ahead what this reads. It runs in a clone.")
+    ] = "",
+    no_prefetch: Annotated[bool, Option("--no-prefetch", help="Have hosts fetch nothing ahead.")] = False,
 ) -> None:
     """Copy a snapshot to a store, or its disk to a registry.
 
@@ -17,9 +21,12 @@ def push(
     that the store lacks are sent. A registry reference publishes the disk as an OverlayBD image.
 
     $ aenv push s1 s3://bucket/snaps/s1
+    $ aenv push s1 s3://bucket/snaps/s1 --prefetch-cmd 'python3 -c "import torch"'
     $ aenv push ubuntu registry.example.com/team/ubuntu:overlaybd
     """
     with Client() as client, showing_progress() as progress:
-        sent = client.push(snapshot, destination, progress=progress)
+        sent = client.push(
+            snapshot, destination, prefetch=not no_prefetch, prefetch_cmd=prefetch_cmd, progress=progress
+        )
     total = sent.layers_uploaded + sent.layers_skipped
     say(f"Pushed {destination}: sent {sent.layers_uploaded} of {total} layers, {size(sent.bytes_uploaded)}.")

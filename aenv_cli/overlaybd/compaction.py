@@ -1,7 +1,7 @@
 """Rewrites layers with only their live data, in the order of the disk."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -20,7 +20,13 @@ class Sink(Protocol):
 
 
 def compact(
-    layers: Sequence[Layer], out_path: Path, *, uuid: str, parent_uuid: str | None, drop_zeros: bool = False
+    layers: Sequence[Layer],
+    out_path: Path,
+    *,
+    uuid: str,
+    parent_uuid: str | None,
+    drop_zeros: bool = False,
+    on_progress: Callable[[], object] = lambda: None,
 ) -> None:
     """Merge a run of layers, lowest first, into one that stands for them all.
 
@@ -30,6 +36,7 @@ def compact(
     with LayerWriter(out_path, uuid=uuid, parent_uuid=parent_uuid, size=chain.size) as writer:
         for offset, view in chain.pieces():
             writer.add(offset, view)
+            on_progress()
         if not drop_zeros:
             merged = _merged(chain)
             zeroed = merged.positions == ZEROED

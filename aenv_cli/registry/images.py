@@ -8,7 +8,7 @@ from aenv_cli.errors import InvalidInput, Unsupported
 from aenv_cli.registry import convert, oci
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.layers import Lease
-from aenv_cli.registry.manifest import ImageConfig, Volume
+from aenv_cli.registry.manifest import ImageConfig, Ranges, Volume
 from aenv_cli.registry.mover import LayerMover
 from aenv_cli.registry.native import NativeImage, is_native
 from aenv_cli.registry.progress import Progress, no_progress
@@ -29,6 +29,7 @@ class Image:
     digest: str
     config: ImageConfig
     disk: Volume
+    boot_reads: Ranges = ()
 
 
 def resolve_digest(source: str, access: Access) -> str:
@@ -63,19 +64,21 @@ def pull_image(
         Transfer(progress) as transfer,
     ):
         mover = LayerMover(lease, remotes, transfer)
+        boot_reads: Ranges = ()
         if is_native(image):
-            disk = NativeImage(image, mover, access).pull(eager=eager)
+            disk, boot_reads = NativeImage(image, mover, access).pull(eager=eager), image.config.boot_reads
         elif store and image.layers:
             shared = SharedImage(
                 store, store_access or access, mover, image.config.rootfs.diff_ids, disk_size
             )
             disk = _convert_once(image, mover, shared, disk_size)
+            boot_reads = shared.boot_reads(disk)
         else:
             disk = _convert(image, mover, convert.empty_disk(lease, disk_size))
         if eager:
             _make_local(mover, disk)
             disk = convert.grow_disk(lease, disk, max(disk.size, disk_size))
-    return Image(image.name, image.digest, image.config.config.image_config(), disk)
+    return Image(image.name, image.digest, image.config.config.image_config(), disk, boot_reads)
 
 
 def _parse(source: str, access: Access) -> ImageRef | LocalRef:

@@ -67,9 +67,7 @@ class LayerStore:
         try:
             yield lease
         finally:
-            with self._lock:
-                self._held -= Counter(lease.held)
-            self.on_release(lease.held)
+            lease.release(lease.held)
 
     def trash(self, layers: Iterable[str], is_needed: Callable[[str], bool]) -> list[Path]:
         """Forget those of `layers` that no lease holds and that `is_needed` does not claim.
@@ -114,3 +112,10 @@ class Lease:
             new = set(layers) - self.held
             self.held |= new
             self.layers._held.update(new)
+
+    def release(self, layers: Iterable[str]) -> None:
+        with self.layers._lock:
+            gone = self.held.intersection(layers)
+            self.held -= gone
+            self.layers._held -= Counter(gone)
+        self.layers.on_release(gone)

@@ -9,6 +9,11 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 LayerId = Annotated[str, Field(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")]
 SnapshotId = Annotated[str, Field(pattern=r"^[0-9a-z]{8,64}$")]
 
+# Neighbouring layers of a chain, lowest first.
+Run = tuple[str, ...]
+# The offset and the length of each.
+Ranges = tuple[tuple[NonNegativeInt, NonNegativeInt], ...]
+
 MANIFEST_VERSION = 1
 
 
@@ -21,6 +26,16 @@ class Volume(Record):
 
     size: int = Field(gt=0)
     layers: tuple[LayerId, ...] = ()
+
+    def with_merge(self, run: Run, merged: str) -> "Volume":
+        """Put one layer in the place of a run, if this chain has all of it."""
+        if run[0] in self.layers:
+            start = self.layers.index(run[0])
+            if self.layers[start : start + len(run)] == run:
+                return Volume(
+                    size=self.size, layers=(*self.layers[:start], merged, *self.layers[start + len(run) :])
+                )
+        return self
 
 
 class Drive(Record):
@@ -61,10 +76,10 @@ class Platform(Record):
 
 
 class Prefetch(Record):
-    """The offset and length of each range that a restore reads first."""
+    """What a restore reads first."""
 
-    disk: tuple[tuple[NonNegativeInt, NonNegativeInt], ...] = ()
-    memory: tuple[tuple[NonNegativeInt, NonNegativeInt], ...] = ()
+    disk: Ranges = ()
+    memory: Ranges = ()
 
 
 class Frozen(Record):
@@ -94,6 +109,8 @@ class Manifest(Record):
     start_cmd: str = ""
     ready_cmd: str = ""
     disk: Volume
+    # What a boot has read of that disk, as a hint for the next one.
+    boot_reads: Ranges = ()
     drives: tuple[Drive, ...] = ()
     # False where the disk alone lacks writes that only the guest's memory held.
     disk_synced: bool = True

@@ -12,6 +12,7 @@ from aenv_cli.errors import CorruptData, MissingDependency, NotFound, Unsupporte
 from aenv_cli.overlaybd import BlobSource, Chain, FileSource, Layer
 from aenv_cli.overlaybd.layer import is_compressed, untar
 from aenv_cli.overlaybd.source import file_errors
+from aenv_cli.overlaybd.zfile import ZFile
 from aenv_cli.registry import oci
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.environment import environment
@@ -87,11 +88,10 @@ class NativeImage:
         if repository is None:
             return False
         try:
-            # Only compressed layers have a checksum for each block.
-            compressed = self._patiently(blob, lambda reader: is_compressed(untar(reader)))
+            verifiable = self._patiently(blob, lambda reader: _has_checksums(untar(reader)))
         except CorruptData:
             return False  # The whole download tells a bad layer from a bad reply.
-        if not (compressed and repository.honours_ranges):
+        if not (verifiable and repository.honours_ranges):
             return False
         with file_errors(f"record the layers of {self._source.name}"):
             self._mover.layers.add_copy(self._id(blob), self._copy(blob))
@@ -131,6 +131,11 @@ class NativeImage:
         if not self._mover.is_local(layer := _layer_id("", digest)):
             self._mover.install(layer, Path(path), path)
         return layer
+
+
+def _has_checksums(stored: BlobSource) -> bool:
+    """Only compressed layers can have one for each block."""
+    return is_compressed(stored) and ZFile(stored).has_checksums
 
 
 def _layer_id(host: str, digest: str) -> str:

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from aenv_cli.errors import CorruptData, LimitExceeded, NotFound, Unsupported
 from aenv_cli.registry.documents import parse
-from aenv_cli.registry.manifest import ImageConfig
+from aenv_cli.registry.manifest import ImageConfig, Ranges
 from aenv_cli.registry.reference import DIGEST_PATTERN
 from aenv_cli.registry.retry import one_line
 
@@ -25,6 +25,8 @@ MANIFEST_TYPES = (
     "application/vnd.docker.distribution.manifest.list.v2+json",
 )
 _CONFIG_TYPES = (IMAGE_CONFIG, "application/vnd.docker.container.image.v1+json", "application/octet-stream")
+# A field of our own in an image's configuration, which other readers must ignore.
+BOOT_READS = "dev.aenv.bootReads"
 REBUILD = "build or push the image again"
 
 Digest = Annotated[str, Field(pattern=f"^{DIGEST_PATTERN}$")]
@@ -131,6 +133,7 @@ class RootFs(Document):
 class Config(Platform):
     config: RunConfig = RunConfig()
     rootfs: RootFs = RootFs()
+    boot_reads: Ranges = Field(default=(), validation_alias=BOOT_READS)
 
 
 def digest_of(data: bytes) -> str:

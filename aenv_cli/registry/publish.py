@@ -131,7 +131,9 @@ class _Publisher:
             "config": oci.RunConfig.of(manifest.config).model_dump(exclude_defaults=True),
             "rootfs": {"type": "layers", "diff_ids": [blob.digest for blob in blobs]},
         }
-        config = json.dumps(settings).encode()
+        config = json.dumps(
+            settings | ({oci.BOOT_READS: manifest.boot_reads} if manifest.boot_reads else {})
+        ).encode()
         self._upload(oci.digest_of(config), len(config), lambda: [config])
         document = {
             "schemaVersion": 2,

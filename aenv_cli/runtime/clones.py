@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from aenv_cli.errors import AenvError
+from aenv_cli.errors import AenvError, InvalidInput
 from aenv_cli.registry.manifest import Manifest, Prefetch
 from aenv_cli.runtime.guest import Guest
 from aenv_cli.runtime.host import Host
 from aenv_cli.runtime.instance import Instance
 from aenv_cli.runtime.network import EgressRules
 
-_COMMAND_TIMEOUT = 30
+PREFETCH_CMD_SECONDS = 120
+_SHELL_TIMEOUT = 30
+_CANNOT_RUN = (126, 127)
 
 
 @contextlib.asynccontextmanager
@@ -25,11 +27,25 @@ async def clone(host: Host, manifest: Manifest, *, recording: bool = False) -> A
         await instance.destroy()
 
 
-async def record_prefetch(host: Host, manifest: Manifest) -> Prefetch:
-    """Note what a restore and its first command read."""
+async def record_prefetch(host: Host, manifest: Manifest, command: str = "") -> Prefetch:
+    """Note what a restore, or a boot, and its first commands read."""
     async with clone(host, manifest, recording=True) as instance:
         guest = Guest(await instance.agent(), manifest.config, {}, "")
         with contextlib.suppress(AenvError, TimeoutError):  # The image may have no shell.
-            async with asyncio.timeout(_COMMAND_TIMEOUT):
+            async with asyncio.timeout(_SHELL_TIMEOUT):
                 await guest.agent.run(guest.command(["/bin/sh", "-c", "env"]))
+        if command:
+            await _run_for_reads(guest, command)
         return await instance.recorded()
+
+
+async def _run_for_reads(guest: Guest, command: str) -> None:
+    with contextlib.suppress(TimeoutError):  # It may be a server, which has read what it needs by now.
+        async with asyncio.timeout(PREFETCH_CMD_SECONDS):
+            done = await guest.agent.run(guest.command(guest.shell(command)))
+        # Any other status may be the command's right one: a task's tests fail until it is solved.
+        if done.exit_code in _CANNOT_RUN:
+            said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
+            raise InvalidInput(
+                f"the prefetch command `{command}` cannot run: {said}", hint="try it with `aenv run`"
+            )

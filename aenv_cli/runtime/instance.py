@@ -178,8 +178,9 @@ class Instance:
 
     async def _let_go(self, name: str, run: Run, merged: str) -> None:
         with contextlib.suppress(NotFound):  # The machine has ended meanwhile.
-            await self.storage.follow_merge(name, run, merged)
-            self._lease.release(set(run) - set(self.manifest.layers))
+            # If an earlier node died in the middle of a merge, the disk's layers are not the manifest's.
+            disk = await self.storage.follow_merge(name, run, merged)
+            self._lease.release(set(run) - {*disk.layers, *self.manifest.layers})
 
     async def _set_up(self) -> None:
         self._agent = await Agent.connect(self.machine.dial, timeout=ANSWER_TIMEOUT)

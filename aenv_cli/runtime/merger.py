@@ -2,25 +2,31 @@
 
 import asyncio
 import itertools
+import logging
+import shutil
 import uuid
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
+from aenv_cli.errors import AenvError
 from aenv_cli.files import sync_path
 from aenv_cli.overlaybd import Chain, Layer, compact
 from aenv_cli.registry.layers import LayerStore
-from aenv_cli.registry.manifest import Volume
+from aenv_cli.registry.manifest import Run, Volume
+from aenv_cli.registry.progress import Progress, Step
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.fleet import Fleet
 from aenv_cli.runtime.janitor import Janitor
-from aenv_cli.runtime.merges import Run, map_volumes, replace_run
+from aenv_cli.runtime.merges import map_volumes
 from aenv_cli.runtime.tasks import in_background, in_thread, step
+
+log = logging.getLogger(__name__)
 
 # A run is merged when it is this deep, or when a third of it, and at least this much, is overwritten data.
 DEPTH = 8
 WASTE_BYTES = 16 << 20
-_WIDEST = 64
+_WIDEST = 256
 
 
 def choose_top(sizes: Sequence[int], live: int) -> int:
@@ -64,14 +70,24 @@ class Merger:
         while self._waiting:
             snapshot_id = next(iter(self._waiting))
             del self._waiting[snapshot_id]
-            if snapshot := self._catalog.snapshots.get(snapshot_id):
-                with self._layers.lease() as lease, step(f"merge the layers of snapshot {snapshot_id}"):
-                    lease.hold_all(snapshot.manifest.layers)
-                    for volume in snapshot.manifest.volumes:
-                        for run in self._runs(volume):
-                            lease.hold(merged := str(uuid.uuid4()))
-                            if top := await in_thread(partial(self._write, volume, run, merged)):
-                                self._swap(top, merged)
+            try:
+                with step(f"merge the layers of snapshot {snapshot_id}"):
+                    await self._merge_all(snapshot_id)
+            except AenvError as error:  # The chain is as it was, and others still want merging.
+                log.warning("%s", error)
+
+    async def _merge_all(self, snapshot_id: str) -> None:
+        if not (snapshot := self._catalog.snapshots.get(snapshot_id)):
+            return
+        with self._layers.lease() as lease:
+            lease.hold_all(snapshot.manifest.layers)
+            for volume in snapshot.manifest.volumes:
+                for run in self._runs(volume):
+                    lease.hold(merged := str(uuid.uuid4()))
+                    if top := await in_thread(partial(self._write, volume, run, merged)):
+                        self._swap(top, merged)
+                        # The result may be worth merging with what lies below it.
+                        self._waiting.update(dict.fromkeys(self._catalog.snapshots.using_layer(merged)[:1]))
 
     def _runs(self, volume: Volume) -> list[Run]:
         """Find the runs inside which no snapshot ends or branches off: merging one doubles nothing."""
@@ -79,26 +95,32 @@ class Merger:
         runs = [tuple(layers) for _, layers in groups]
         # A layer that an image or a store has is shared, and worth more as it is.
         own = [
-            tuple(itertools.takewhile(self._is_own, reversed(run)))[:_WIDEST][::-1]
+            tuple(layers)[-_WIDEST:]
             for run in runs
             if len(run) > 1
+            for is_own, layers in itertools.groupby(run, self._is_own)
+            if is_own
         ]
         return [run for run in own if len(run) > 1]
 
     def _is_own(self, layer: str) -> bool:
         return not self._catalog.snapshots.template_has(layer) and not self._layers.copies(layer)
 
-    def _write(self, volume: Volume, run: Run, merged: str, _: object) -> Run:
+    def _write(self, volume: Volume, run: Run, merged: str, report: Progress) -> Run:
         with ExitStack() as stack:
             layers = [stack.enter_context(Layer.open(self._layers.path(layer))) for layer in run]
             live = sum(length for _, length in Chain(layers).extents())
-            count = choose_top([layer.data_bytes for layer in layers], live)
-            if not count:
+            count = choose_top(sizes := [layer.data_bytes for layer in layers], live)
+            # A merge must never take the room that guests need for their writes.
+            if not count or shutil.disk_usage(self._layers.root).free < 2 * min(live, sum(sizes[-count:])):
                 return ()
             start = volume.layers.index(run[-count])
             below = volume.layers[start - 1] if start else ""
             path = self._layers.path(merged)
-            compact(layers[-count:], path, uuid=merged, parent_uuid=below, drop_zeros=not start)
+            go_on = partial(report, Step(merged, "merging"))
+            compact(
+                layers[-count:], path, uuid=merged, parent_uuid=below, drop_zeros=not start, on_progress=go_on
+            )
         sync_path(path)
         sync_path(path.parent)
         return run[-count:]
@@ -108,7 +130,7 @@ class Merger:
         users = table.using_layer(run[-1])
         with self._catalog.transaction():
             for snapshot in filter(None, map(table.get, users)):
-                table.rewrite(map_volumes(snapshot.manifest, partial(replace_run, run=run, merged=merged)))
+                table.rewrite(map_volumes(snapshot.manifest, lambda one: one.with_merge(run, merged)))
         for instance in self._fleet.instances.values():
             if instance.manifest.id in users:
                 instance.learn_merge(run, merged)

@@ -2,19 +2,7 @@
 
 from collections.abc import Callable
 
-from aenv_cli.registry.manifest import Manifest, Volume
-
-Run = tuple[str, ...]
-
-
-def replace_run(volume: Volume, run: Run, merged: str) -> Volume:
-    if run[0] in volume.layers:
-        start = volume.layers.index(run[0])
-        if volume.layers[start : start + len(run)] == run:
-            return Volume(
-                size=volume.size, layers=(*volume.layers[:start], merged, *volume.layers[start + len(run) :])
-            )
-    return volume
+from aenv_cli.registry.manifest import Manifest, Run, Volume
 
 
 def map_volumes(manifest: Manifest, change: Callable[[Volume], Volume]) -> Manifest:
@@ -31,7 +19,7 @@ def map_volumes(manifest: Manifest, change: Callable[[Volume], Volume]) -> Manif
 
 
 class Merges:
-    """A running machine goes on with the layers that it has, and its next snapshot takes the merged ones."""
+    """Those that a running machine's next snapshot must take, whenever its layers were listed."""
 
     def __init__(self) -> None:
         self._done: list[tuple[Run, str]] = []
@@ -41,5 +29,5 @@ class Merges:
 
     def apply(self, volume: Volume) -> Volume:
         for run, merged in self._done:
-            volume = replace_run(volume, run, merged)
+            volume = volume.with_merge(run, merged)
         return volume

@@ -16,6 +16,7 @@ from aenv_cli.registry.transfer import Transfer
 # Only what aenv itself names is ever deleted, since a prefix or a folder may hold other things.
 _BLOB = re.compile(rf"{BLOBS}([0-9a-f]{{64}})\.zfile")
 _HINT = re.compile(rf"{layout.HINTS}([0-9a-f-]{{36}})\.json")
+_BOOT = re.compile(rf"{layout.BOOTS}([0-9a-f-]{{36}})\.json")
 _LEFTOVER = re.compile(rf"{layout.CLAIMS}(push|gc)-[0-9a-f]{{32}}\.json|\w+/\.[0-9a-f]{{32}}\.partial")
 
 
@@ -29,7 +30,7 @@ def collect_store(url: str, access: Access, *, dry_run: bool = False) -> Collect
     """Delete the blobs that no snapshot, converted image or running push needs."""
     store = open_store(parse_store(url, access), access)
     transfer, claims = Transfer(), Claims(store, "gc")
-    folders = (BLOBS, layout.HINTS, layout.CLAIMS, layout.SNAPSHOTS, layout.IMAGES)
+    folders = (BLOBS, layout.HINTS, layout.CLAIMS, layout.SNAPSHOTS, layout.IMAGES, layout.BOOTS)
     entries = [entry for listing in transfer.map(store.entries, folders) for entry in listing]
     horizon = time.time() - ABANDONED_SECONDS
     leftovers = [entry for entry in entries if _LEFTOVER.fullmatch(entry.key) and entry.modified < horizon]
@@ -53,6 +54,7 @@ def collect_store(url: str, access: Access, *, dry_run: bool = False) -> Collect
     kept = blobs.keys() - garbage | claimed
     targets = transfer.map(lambda entry: _target(store, entry), hints)
     doomed = [entry for entry, digest in zip(hints, targets, strict=True) if digest not in kept]
+    doomed += [entry for entry in entries if (match := _BOOT.fullmatch(entry.key)) and match[1] not in layers]
     doomed += [blobs[digest] for digest in garbage]
     if not dry_run:
         transfer.map(delete, doomed)

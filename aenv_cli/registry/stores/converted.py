@@ -1,14 +1,22 @@
 """Shares converted images through a store, so that one host's work serves all."""
 
+from contextlib import suppress
+
+from aenv_cli.errors import CorruptData
 from aenv_cli.registry import oci
 from aenv_cli.registry.access import Access
-from aenv_cli.registry.manifest import Volume
+from aenv_cli.registry.manifest import Ranges, Volume
 from aenv_cli.registry.mover import LayerMover
 from aenv_cli.registry.objects import open_store
 from aenv_cli.registry.reference import parse_store
 from aenv_cli.registry.stores import layout
 from aenv_cli.registry.stores.snapshots import adopt, record_copies
 from aenv_cli.registry.stores.upload import uploading
+
+
+def share_boot_reads(url: str, access: Access, disk: Volume, ranges: Ranges) -> None:
+    store = open_store(parse_store(url, access), access)
+    layout.write(store, layout.boot_reads_key(disk), layout.BootReads(ranges=ranges))
 
 
 class SharedImage:
@@ -57,6 +65,12 @@ class SharedImage:
             written = self._mover.transfer.map(commit, range(len(self._keys), 0, -1))
         if deepest := next(filter(None, written), None):
             record_copies(self._store, deepest, self._access, self._mover)
+
+    def boot_reads(self, disk: Volume) -> Ranges:
+        with suppress(CorruptData):
+            if found := layout.read(self._store, layout.boot_reads_key(disk), layout.BootReads):
+                return found.ranges
+        return ()
 
     def _read(self, depth: int) -> layout.StoredImage | None:
         if depth not in self._found:

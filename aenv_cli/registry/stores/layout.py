@@ -7,11 +7,12 @@ from pydantic import Field, model_validator
 from aenv_cli.errors import LimitExceeded
 from aenv_cli.registry.documents import MAX_DOCUMENT_BYTES, Model, parse
 from aenv_cli.registry.layers import RemoteBlob
-from aenv_cli.registry.manifest import LayerId, Manifest, Record, Volume
+from aenv_cli.registry.manifest import LayerId, Manifest, Ranges, Record, Volume
 from aenv_cli.registry.objects import ObjectStore
 from aenv_cli.registry.oci import Digest
 
 SNAPSHOTS, IMAGES, HINTS, CLAIMS = "snapshots/", "images/", "layers/", "claims/"
+BOOTS = "boots/"
 MAX_SNAPSHOT_LAYERS = 10_000
 
 
@@ -28,6 +29,13 @@ class Hint(Record):
 
     version: Literal[1] = 1
     blob: Blob
+
+
+class BootReads(Record):
+    """What a boot reads of a converted image. It keeps nothing alive."""
+
+    version: Literal[1] = 1
+    ranges: Ranges
 
 
 class Claim(Record):
@@ -77,6 +85,10 @@ def image_key(chain_id: str, disk_size: int) -> str:
 
 def hint_key(layer: str) -> str:
     return f"{HINTS}{layer}.json"
+
+
+def boot_reads_key(disk: Volume) -> str:
+    return f"{BOOTS}{disk.layers[-1]}.json"
 
 
 def read(store: ObjectStore, key: str, model: type[Model]) -> Model | None:

@@ -98,6 +98,11 @@ class Attachments:
     def seal(self, name: str) -> Volume:
         return self._file(name).device.seal()
 
+    def follow_merge(self, name: str, run: list[str], merged: str) -> Volume:
+        device = self._file(name).device
+        device.follow_merge(tuple(run), merged, self._chains)
+        return device.volume
+
     def detach(self, name: str) -> None:
         if not (file := self._named.pop(name, None)):
             return

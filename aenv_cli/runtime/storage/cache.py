@@ -125,6 +125,11 @@ class DiskCache:
             self.limit = limit
             self._make_room(0)
 
+    def shrink(self, by: int) -> None:
+        """Give back this many bytes, or all. The limit stays."""
+        with self._lock:
+            self._make_room(self.limit - max(0, self.size - by))
+
     def has(self, key: str, block: int) -> bool:
         segment = self._segments.get((key, block // SEGMENT_BLOCKS))
         return segment is not None and self._slots(segment)[block % SEGMENT_BLOCKS] > 0

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from aenv_cli.errors import AenvError, Incompatible, MissingDependency
 from aenv_cli.files import socket_address
-from aenv_cli.registry.manifest import Volume
+from aenv_cli.registry.manifest import Run, Volume
 from aenv_cli.runtime.storage import protocol, ublk
 from aenv_cli.runtime.storage.mount import clear_dead_mount
 from aenv_cli.runtime.storage.protocol import BlockDeviceKind, Message, Options, Stats
@@ -139,6 +139,10 @@ class Storage:
         """Make a layer of what was written since the last seal, if anything was. The disk goes on."""
         return Volume(**await self._call("seal", name=name))
 
+    async def follow_merge(self, name: str, run: Run, merged: str) -> Volume:
+        """Have a disk read from one layer in place of a run, if it has that run. Return its volume."""
+        return Volume(**await self._call("follow_merge", name=name, run=run, merged=merged))
+
     async def detach(self, name: str) -> None:
         """Take the file away and discard its unsealed writes. An unknown name is no error."""
         await self._call("detach", name=name)
@@ -167,6 +171,9 @@ class Storage:
     async def prune_cache(self) -> int:
         """Let go of all that is kept of deleted layers, and return how many cached bytes that freed."""
         return int(await self._call("prune_cache"))
+
+    async def shrink_cache(self, by: int) -> None:
+        await self._call("shrink_cache", by=by)
 
     async def close(self) -> None:
         """Drop the connection. The process goes on."""

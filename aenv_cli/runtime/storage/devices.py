@@ -3,13 +3,15 @@
 import errno
 import logging
 import threading
+from collections.abc import Callable
 from uuid import uuid4
 
-from aenv_cli.errors import AenvError
+from aenv_cli.errors import AenvError, NoSpace
 from aenv_cli.overlaybd import Chain, WritableLayer
-from aenv_cli.registry.manifest import Volume
+from aenv_cli.registry.manifest import Run, Volume
 from aenv_cli.runtime.storage.block import Refusal
 from aenv_cli.runtime.storage.chains import Chains
+from aenv_cli.runtime.storage.full import FullDisk
 from aenv_cli.runtime.storage.recording import Recording
 from aenv_cli.runtime.storage.recovery import DiskRecord, Workspace
 
@@ -42,6 +44,11 @@ class ReadOnlyDisk:
     def seal(self) -> Volume:
         return self.volume
 
+    def follow_merge(self, run: Run, merged: str, chains: Chains) -> None:
+        """Read from one layer in place of the run that it stands for."""
+        self.chain = chains.get(volume := self.volume.with_merge(run, merged))
+        self.volume = volume
+
     def close(self, *, keep_writes: bool) -> None:
         """The chain closes its layers when its last reader lets go."""
 
@@ -67,6 +74,7 @@ class Disk(ReadOnlyDisk):
         self._lock = threading.Lock()
         self._top: WritableLayer | None = None
         self._closed = False
+        self._full = FullDisk()
         self._record = DiskRecord(name=name, volume=volume, top=str(uuid4()))
         workspace.save(self._record)
 
@@ -80,17 +88,21 @@ class Disk(ReadOnlyDisk):
             chain.read_into(start, part)
 
     def write_at(self, offset: int, data: memoryview) -> None:
-        with self._lock:
-            (self._top or self._create_top()).write_at(offset, data)
+        self._patiently(lambda: (self._top or self._create_top()).write_at(offset, data))
 
     def trim(self, offset: int, length: int) -> None:
-        with self._lock:
-            (self._top or self._create_top()).trim(offset, length)
+        self._patiently(lambda: (self._top or self._create_top()).trim(offset, length))
 
     def flush(self) -> None:
-        with self._lock:
-            if self._top:
-                self._top.flush()
+        self._patiently(lambda: self._top.flush() if self._top else None)
+
+    def _patiently(self, change: Callable[[], None]) -> None:
+        while True:
+            try:
+                with self._lock:
+                    return change()
+            except NoSpace as error:
+                self._full.wait(error)
 
     def seal(self) -> Volume:
         with self._lock:
@@ -103,6 +115,18 @@ class Disk(ReadOnlyDisk):
                 except AenvError as error:
                     log.warning("the next access will open the sealed layer again: %s", error)
             return self.volume
+
+    def follow_merge(self, run: Run, merged: str, chains: Chains) -> None:
+        chain = chains.get(volume := self.volume.with_merge(run, merged))
+        # The old layers are deleted next, so a recovery must not name them.
+        with self._lock:
+            record = self._record.model_copy(update={"volume": volume})
+            if self._record.volume != self.volume:
+                record = record.model_copy(update={"top": str(uuid4())})
+            self._workspace.save(record, replacing=self._record)
+            self._record, self.volume, self.chain = record, volume, chain
+            if self._top:
+                self._top.lower = chain
 
     def close(self, *, keep_writes: bool) -> None:
         with self._lock:
@@ -123,8 +147,7 @@ class Disk(ReadOnlyDisk):
         chain = self._current_chain()
         if self._record.volume != self.volume:
             record = DiskRecord(name=self._record.name, volume=self.volume, top=str(uuid4()))
-            self._workspace.save(record)
-            self._workspace.forget(self._record)
+            self._workspace.save(record, replacing=self._record)
             self._record = record
         self._top = WritableLayer.create(
             self._workspace.layer_path(self._record),

@@ -65,12 +65,14 @@ class Server:
             "attach_disk": attachments.attach_disk,
             "attach_memory": attachments.attach_memory,
             "seal": attachments.seal,
+            "follow_merge": attachments.follow_merge,
             "detach": attachments.detach,
             "record": attachments.record,
             "recorded": attachments.recorded,
             "prefetch": self._prefetch,
             "stats": self._stats,
             "prune_cache": self._prune_cache,
+            "shrink_cache": self._cache.shrink,
         }
         self._control.listen(_listen(options.run_dir / protocol.SOCKET_NAME, stack))
 

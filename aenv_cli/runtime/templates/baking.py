@@ -29,10 +29,13 @@ class Readiness:
 async def bake(
     host: Host, manifest: Manifest, readiness: Readiness, commit: Callable[[Capture], None]
 ) -> Manifest:
-    instance = await Instance.launch(host, manifest, hostname="template", egress=EgressRules())
+    instance = await Instance.launch(
+        host, manifest, hostname="template", egress=EgressRules(), recording=True
+    )
     try:
         guest = Guest(await instance.agent(), manifest.config, {}, "")
         await _warm_up(guest)
+        instance.manifest = manifest.model_copy(update={"boot_reads": (await instance.recorded()).disk})
         await start_services(guest, manifest.start_cmd, manifest.ready_cmd, readiness)
         return await instance.capture(commit, sync=True, go_on=False)
     finally:

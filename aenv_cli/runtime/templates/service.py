@@ -139,19 +139,26 @@ class Templates:
             self._snapshots.name(snapshot.id, target)
         return self._snapshots.get(snapshot.id)
 
+    def knows(self, name: str) -> bool:
+        """Whether `resolve` gives something for exactly this name or ID, with no guess at an image."""
+        found = self._catalog.snapshots.named(name) or self._catalog.snapshots.get(name)
+        is_visible = found is not None and found.kind in ("template", "snapshot")
+        return is_visible or name in BUILTINS or bool(self._catalog.get_meta(_EVICTED + name))
+
     def evict(self, template: Snapshot) -> bool:
         """Remove a template if a registry's digest can make it again, as its name's next use will."""
         manifest = template.manifest
         source = (
             parse_source(template.source, NODE_ACCESS) if template.source and manifest.image_digest else None
         )
-        if not isinstance(source, ImageRef):
+        # What a start command did may not come out the same twice.
+        if not isinstance(source, ImageRef) or manifest.start_cmd:
             return False
         shape = Shape(manifest.cpus, manifest.memory_mb, manifest.disk.size >> 20, manifest.init)
         pinned = f"{template.source.partition('@')[0]}@{manifest.image_digest}"
         recipe = Recipe(pinned, shape, manifest.start_cmd, manifest.ready_cmd)
         with self._catalog.transaction():
-            for name in template.names:
+            for name in (*template.names, template.id):
                 self._catalog.set_meta(_EVICTED + name, _RECIPES.dump_json(recipe).decode())
             self._snapshots.discard(template.id)
         return True
@@ -162,6 +169,7 @@ class Templates:
             manifest = await self._cold_manifest(host, recipe, lease, access, progress)
             progress(Step(recipe.source, "Booting"))
             snapshot = await self.baked(manifest, "template", recipe.readiness, source=recipe.source)
+            await self._transfers.share_boot_reads(manifest, snapshot.manifest.boot_reads)
         await self._janitor.flush()
         progress(Step(recipe.source, "Ready", 1, 1))
         return snapshot
@@ -191,6 +199,7 @@ class Templates:
             start_cmd=start_cmd,
             ready_cmd=ready_cmd,
             disk=image.disk,
+            boot_reads=image.boot_reads,
         )
 
     async def _image(
@@ -222,7 +231,7 @@ class Templates:
     ) -> Snapshot:
         """Boot a manifest that has no memory and save it, or find the snapshot that doing so gave before."""
         host = await self._fleet.host()
-        described = manifest.model_dump_json(exclude={"id", "created"})
+        described = manifest.model_dump_json(exclude={"id", "created", "boot_reads"})
         key = hashlib.sha256(
             f"{kind} {source} {owner} {host.vmm.platform!r} {described}".encode()
         ).hexdigest()
@@ -268,7 +277,10 @@ class Templates:
             raise LimitExceeded(f"a sandbox has at most {DRIVE_LIMIT} extra drives")
         host = await self._fleet.host()
         if isinstance(target, str) and (
-            not target or is_snapshot_url(target) or self._catalog.snapshots.find(target)
+            not target
+            or is_snapshot_url(target)
+            or self._catalog.snapshots.find(target)
+            or self._catalog.get_meta(_EVICTED + target)
         ):
             target = await self.resolve(target, access, progress, pull=True)
         with host.layers.lease() as lease, step("prepare a disk"):
