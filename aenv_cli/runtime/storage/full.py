@@ -1,4 +1,4 @@
-"""Holding a guest's writes back while the host's disk is full. A guest gives up the data of one that fails."""
+"""Holding writes back while the host's disk is full: a guest gives up the data of one that fails."""
 
 import logging
 import time
