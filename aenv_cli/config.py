@@ -66,6 +66,10 @@ class Home:
         return self.root / "logs"
 
     @property
+    def node_log(self) -> Path:
+        return self.logs / "node.log"
+
+    @property
     def run(self) -> Path:
         return self.root / "run"
 
@@ -109,6 +113,8 @@ class Settings:
     disk_mb_per_second: int = 0
     disk_iops: int = 0
     network_mb_per_second: int = 0
+    # How many machines to keep restored and waiting, for each template started in the last two minutes.
+    ready_machines: int = 0
     # With less memory than this left, idle sandboxes are paused, and then new ones are refused. 0 is off.
     memory_reserve_mb: int = 512
     # The default for `--idle-pause`, in seconds, and for sandboxes that SDKs create. 0 is off.

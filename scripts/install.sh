@@ -59,7 +59,10 @@ cp "$CHECKOUT/completions/aenv.fish" "$fish_completion"
 
 if [ "$with_host" = yes ]; then
     say "Getting the guest kernel, and Firecracker where KVM works"
-    "$environment/bin/aenv" doctor --fix
+    # Downloaded into the installation, so that its other users need no copies of their own.
+    rm -rf "$environment/share/aenv"
+    XDG_CACHE_HOME=$environment/share "$environment/bin/aenv" doctor --fix
+    find "$environment/share/aenv" -mindepth 1 -maxdepth 1 ! -name kernel ! -name 'firecracker-*' -exec rm -rf {} +
 fi
 [[ :$PATH: = *:$prefix/bin:* ]] || say "Add $prefix/bin to your PATH"
 say "Installed. For a shell in a sandbox: aenv start"

@@ -58,10 +58,20 @@ def run(rig: Rig) -> list[Row]:
                         children = parent.fork(forks)
                     for child in children:
                         child.remove()
+    with rig.node(ready_machines=2) as node:
+        node.start().remove()
+        for _ in rig.rounds(20):
+            settle()
+            with timed(times["ready"]):
+                sandbox = node.start()
+            with sandbox, timed(times["ready command"]):
+                sandbox.exec(["true"], check=True)
     return [
         Row("Start", "ms", times["start"], "cold boot", times["boot"], "faster", at_least=30),
         Row("Start", "ms", times["start"], "floor", times["floor"], at_most=1),
         Row("First command", "ms", times["command"], "floor", times["floor command"]),
+        Row("Start with ready_machines", "ms", times["ready"], "floor", times["floor"], at_most=1),
+        Row("Its first command", "ms", times["ready command"], "floor", times["floor command"]),
         Row("Resume", "ms", times["resume"], "floor", times["floor"], at_most=1),
         Row(
             f"Fork into {forks}", "ms", times["fork"], "floor, on all cores", times["floor fork"], at_most=1.3

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from aenv_cli.errors import AenvError, InvalidInput
+from aenv_cli.errors import InvalidInput
 from aenv_cli.registry.manifest import Manifest, Prefetch
 from aenv_cli.runtime.guest import Guest
 from aenv_cli.runtime.host import Host
@@ -12,7 +12,6 @@ from aenv_cli.runtime.instance import Instance
 from aenv_cli.runtime.network import EgressRules
 
 PREFETCH_CMD_SECONDS = 120
-_SHELL_TIMEOUT = 30
 _CANNOT_RUN = (126, 127)
 
 
@@ -31,9 +30,7 @@ async def record_prefetch(host: Host, manifest: Manifest, command: str = "") -> 
     """Note what a restore, or a boot, and its first commands read."""
     async with clone(host, manifest, recording=True) as instance:
         guest = Guest(await instance.agent(), manifest.config, {}, "")
-        with contextlib.suppress(AenvError, TimeoutError):  # The image may have no shell.
-            async with asyncio.timeout(_SHELL_TIMEOUT):
-                await guest.agent.run(guest.command(["/bin/sh", "-c", "env"]))
+        await guest.try_shell()
         if command:
             await _run_for_reads(guest, command)
         return await instance.recorded()

@@ -1,14 +1,18 @@
 """A running guest as commands meet it: the agent, with the image's and the sandbox's defaults."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
+from aenv_cli.errors import AenvError
 from aenv_cli.registry.manifest import ImageConfig
 from aenv_cli.runtime.agent import Agent, Command
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Marks a template's start command, which runs for the sandbox's whole life and does not make it busy.
 SERVICE_TAG = "start-cmd"
+_SHELL_TIMEOUT = 30
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,12 @@ class Guest:
             pty=pty,
             tag=tag,
         )
+
+    async def try_shell(self) -> None:
+        """Touch what any first command does, so that it is cached. An image may have no shell."""
+        with suppress(AenvError, TimeoutError):
+            async with asyncio.timeout(_SHELL_TIMEOUT):
+                await self.agent.run(self.command(["/bin/sh", "-c", "env"]))
 
     def shell(self, script: str) -> list[str]:
         return [*(self.config.shell or ("/bin/sh", "-c")), script]

@@ -167,6 +167,10 @@ class Instance:
         memory = await self.storage.recorded(self._memory_name) if self.manifest.frozen else ()
         return Prefetch(disk=tuple(await self.storage.recorded(self._root_name)), memory=tuple(memory))
 
+    async def rename(self, hostname: str) -> None:
+        self._identity = Identity(hostname)
+        await (await self.agent()).refresh(self._identity)
+
     def learn_merge(self, run: Run, merged: str) -> None:
         """Follow a merge in the snapshot that this machine last restored or committed."""
         self._merges.add(run, merged)

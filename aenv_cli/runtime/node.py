@@ -11,6 +11,7 @@ from aenv_cli.config import Home, Settings
 from aenv_cli.errors import AenvError, Conflict
 from aenv_cli.registry.layers import LayerStore
 from aenv_cli.runtime import leftovers
+from aenv_cli.runtime.build import Builds, Supplies, Uploads
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.eviction import Eviction
 from aenv_cli.runtime.fleet import Fleet
@@ -52,6 +53,12 @@ class Node:
         self.transfers = Transfers(home, catalog, self.layers, self.janitor, self.snapshots, self.fleet)
         self.templates = Templates(catalog, self.janitor, self.snapshots, self.fleet, self.transfers)
         self.ports = Ports(catalog, self.fleet, self.sandboxes)
+        uploads = Uploads(home.root / "uploads")
+        self.builds = Builds(
+            Supplies(
+                catalog, self.janitor, self.snapshots, self.fleet, self.transfers, self.templates, uploads
+            )
+        )
         self.idle = IdleWatch(settings, self.fleet, self.sandboxes)
         self.merger = Merger(catalog, self.layers, self.janitor, self.fleet)
         self.eviction = Eviction(
@@ -99,9 +106,11 @@ class Node:
     async def _stop(self) -> None:
         self.janitor.on_settled.clear()
         await self.eviction.close()
+        await self.builds.close()
         await self.merger.close()
         for error in [] if self.leave_running else await self.sandboxes.pause_all():
             log.error("left a sandbox running, for the next node to adopt: %s", error)
+        await self.sandboxes.spares.clear()
         await self.fleet.stop()
 
 

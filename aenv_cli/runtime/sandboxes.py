@@ -28,6 +28,7 @@ from aenv_cli.runtime.records import (
     now,
 )
 from aenv_cli.runtime.snapshots import Snapshots, derive
+from aenv_cli.runtime.spares import Spares
 from aenv_cli.runtime.tasks import Tally, in_background, step, uninterruptible
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ class Sandboxes:
         self.starts = Tally()
         self._stopping = False
         self.activity = Activity()
+        self.spares = Spares()
         # May wait for room, or refuse.
         self.before_launch: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
         fleet.listeners.append(self._follow)
@@ -101,9 +103,10 @@ class Sandboxes:
             host = await self._fleet.host()
             host.network.check(sandbox.options.egress)
             # Read again, because its layers may have been merged while we waited.
-            manifest = self._snapshots.get(snapshot.id).manifest
-            instance = await Instance.launch(
-                host, manifest, hostname=hostname_of(sandbox.id), egress=sandbox.options.egress, label=label
+            snapshot = self._snapshots.get(snapshot.id)
+            manifest, hostname, egress = snapshot.manifest, hostname_of(sandbox.id), sandbox.options.egress
+            instance = await self.spares.take(host, snapshot, hostname, egress) or await Instance.launch(
+                host, manifest, hostname=hostname, egress=egress, label=label
             )
             former = self._fleet.instances.get(sandbox.id)
             try:

@@ -3,7 +3,6 @@
 import lzma
 import re
 import struct
-import sys
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +10,8 @@ from pathlib import Path
 import lz4.block
 import zstandard
 
-from aenv_cli.config import download_cache
 from aenv_cli.errors import InvalidInput, MissingDependency
-from aenv_cli.runtime.boot.packages import cached, run_tool, unpack_packages
+from aenv_cli.runtime.boot.packages import at_hand, cached, run_tool, unpack_packages
 
 _HINT = "run `sudo apt-get update`, or set AENV_KERNEL to a vmlinuz file or an unpacked kernel package"
 _ELF = b"\x7fELF"
@@ -37,9 +35,8 @@ def find_kernel(setting: str = "", *, download: bool = True) -> Kernel:
     """Take the configured kernel, else the one installed with aenv, else the distribution's newest."""
     if setting:
         return _kernel_at(Path(setting).expanduser())
-    for folder in (Path(sys.prefix, "share/aenv/kernel"), download_cache() / "kernel"):
-        if folder.exists():
-            return _kernel_at(folder)
+    if folder := at_hand("kernel"):
+        return _kernel_at(folder)
     if not download:
         raise MissingDependency("no guest kernel has been downloaded yet", hint="run `aenv doctor --fix`")
     return _kernel_at(

@@ -3,6 +3,7 @@
 import fcntl
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,6 +12,12 @@ from aenv_cli.config import download_cache
 from aenv_cli.errors import MissingDependency
 
 _TOOL_TIMEOUT = 900
+
+
+def at_hand(name: str) -> Path | None:
+    """Find a download that was installed with aenv for all users, or that this user has cached."""
+    folders = (Path(sys.prefix, "share/aenv", name), download_cache() / name)
+    return next((folder for folder in folders if folder.exists()), None)
 
 
 def cached(name: str, make: Callable[[Path], None]) -> Path:

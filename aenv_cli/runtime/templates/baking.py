@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from aenv_cli.errors import AenvError, InvalidInput
+from aenv_cli.errors import InvalidInput
 from aenv_cli.registry.manifest import Manifest
 from aenv_cli.runtime.agent import GuestFileError, PortClosed, Process
 from aenv_cli.runtime.guest import SERVICE_TAG, Guest
@@ -15,7 +15,6 @@ from aenv_cli.runtime.instance import Capture, Instance
 from aenv_cli.runtime.network import EgressRules
 
 _READY_INTERVAL = 0.25
-_WARM_UP_TIMEOUT = 30
 
 
 @dataclass(frozen=True)
@@ -43,13 +42,11 @@ async def bake(
 
 
 async def _warm_up(guest: Guest) -> None:
-    """Bring the shell into the guest's page cache, which all sandboxes then share. An image may have none."""
+    """Bring the shell into the guest's page cache, which all sandboxes then share."""
     if guest.config.workdir:
         with contextlib.suppress(GuestFileError):  # Docker makes it where it is missing.
             await guest.agent.files.mkdir(guest.config.workdir, parents=True)
-    with contextlib.suppress(AenvError, TimeoutError):
-        async with asyncio.timeout(_WARM_UP_TIMEOUT):
-            await guest.agent.run(guest.command(["/bin/sh", "-c", ":"]))
+    await guest.try_shell()
 
 
 async def start_services(guest: Guest, start_cmd: str, ready_cmd: str, readiness: Readiness) -> None:

@@ -6,9 +6,8 @@ import tarfile
 import time
 from pathlib import Path
 
-from aenv_cli.config import download_cache
 from aenv_cli.errors import CorruptData, LimitExceeded, RemoteError
-from aenv_cli.runtime.boot.packages import cached
+from aenv_cli.runtime.boot.packages import at_hand, cached
 
 VERSION = "v1.16.1"
 ARCHIVE = f"firecracker-{VERSION}-x86_64.tgz"
@@ -21,8 +20,8 @@ _HINT = "check the network, or set AENV_FIRECRACKER_RELEASES to a mirror, or AEN
 
 
 def installed_release() -> Path | None:
-    program = download_cache() / _FOLDER / "firecracker"
-    return program if program.exists() else None
+    folder = at_hand(_FOLDER)
+    return folder / "firecracker" if folder else None
 
 
 def download_release(releases_url: str = "") -> Path:

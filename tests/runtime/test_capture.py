@@ -1,0 +1,53 @@
+import ctypes
+import mmap
+import os
+from functools import partial
+from uuid import uuid4
+
+import pytest
+
+from aenv_cli.overlaybd import Chain, Layer, LayerWriter
+from aenv_cli.runtime.vmm.capture import write_pages
+from aenv_cli.runtime.vmm.pagemap import PAGE, read_pagemap, read_pages, written_pages
+
+PAGES = 40_000
+
+
+@pytest.fixture
+def memory(tmp_path):
+    with open(tmp_path / "memory", "w+b") as file:
+        file.truncate(PAGES * PAGE)
+        with mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE) as mapping:
+            yield mapping
+
+
+def address_of(mapping):
+    return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+
+
+def test_both_ways_find_the_written_pages_and_not_the_read_ones(memory):
+    # More runs than one scan returns.
+    written = [*range(0, PAGES - 10, 3), PAGES - 2, PAGES - 1]
+    for page in written:
+        memory[page * PAGE] = 1
+    assert memory[PAGE] == 0
+    assert written_pages(os.getpid(), address_of(memory), len(memory)).tolist() == written
+    with open("/proc/self/pagemap", "rb") as table:
+        assert read_pagemap(table.fileno(), address_of(memory), len(memory)).tolist() == written
+
+
+def test_layer_holds_only_what_changed(memory, tmp_path):
+    def save(earlier):
+        path, address = tmp_path / str(uuid4()), address_of(memory)
+        with LayerWriter(path, uuid=path.name, parent_uuid=None, size=len(memory)) as writer:
+            pages = written_pages(os.getpid(), address, len(memory))
+            write_pages(pages, partial(read_pages, os.getpid(), address), writer, earlier)
+        return Layer.open(path)
+
+    for page in range(600):
+        memory[page * PAGE + 100] = 1
+    with save(None) as first:
+        memory[5 * PAGE + 100], memory[300 * PAGE + 7] = 0, 2
+        with save(Chain([first])) as second:
+            assert (first.data_bytes, second.data_bytes) == (600 * PAGE, PAGE)
+            assert Chain([first, second]).read_at(0, 700 * PAGE) == memory[: 700 * PAGE]
