@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from aenv_cli.config import Home, Settings
@@ -24,7 +25,9 @@ async def reached(node, sandbox, targets=TARGETS):
 
 async def main(home):
     seen = {}
-    async with Node.open(home, Settings(vmm="qemu", network="tap", open_to_guests=("host:8000",))) as node:
+    settings = replace(Settings.load(home), network="tap", open_to_guests=("host:8000",))
+    async with Node.open(home, settings) as node:
+        seen["vmm"] = (await node.fleet.host()).vmm.platform.vmm
         tiny = await node.templates.resolve("tiny", Access(), pull=False)
         plain = await node.sandboxes.start(tiny, SandboxOptions())
         seen["default"] = await reached(node, plain)
@@ -38,13 +41,15 @@ async def main(home):
         await node.sandboxes.set_egress(fork.id, only(OTHER))
         seen["changed fork"] = await reached(node, fork)
         seen["its parent"] = await reached(node, ruled)
-    async with Node.open(home, Settings(vmm="qemu", network="user")) as node:
+    if seen["vmm"] != "qemu":
+        return seen
+    async with Node.open(home, replace(settings, network="user")) as node:
         await node.sandboxes.resume(plain.id)
         seen["user mode"] = await reached(node, plain, (WEB, "web.test"))
         off = await node.sandboxes.start(tiny, SandboxOptions(egress=EgressRules.parse(internet=False)))
         seen["user mode, off"] = await reached(node, off, (WEB, "10.0.2.2:8000"))
-    print(json.dumps(seen))
+    return seen
 
 
 if __name__ == "__main__":
-    asyncio.run(main(Home.at(Path(sys.argv[1]))))
+    print(json.dumps(asyncio.run(main(Home.at(Path(sys.argv[1]))))))
