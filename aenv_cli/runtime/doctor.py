@@ -116,6 +116,9 @@ def _hypervisor(choice: Choice) -> list[Finding]:
             kvm = Finding("kvm", "ok", f"{host.KVM} has booted a guest")
         else:
             kvm = Finding("kvm", "warning", "no trial boot has been made", "run `aenv doctor --fix`")
+        if (choice.vmm.platform.vmm, choice.vmm.platform.version) == ("firecracker", "1.16.0"):
+            detail = f"{choice.reason}, but its vsock can hang after a restore"
+            return [Finding("vmm", "warning", detail, "use 1.16.1 or later"), kvm]
         return [Finding("vmm", "warning" if choice.obstacles else "ok", choice.reason, hint), kvm]
     detail = f"QEMU {choice.vmm.platform.version} by emulation: far slower than KVM, and a weaker boundary"
     cause = choice.obstacles[-1].message if choice.obstacles else "the settings turn it off"

@@ -92,7 +92,9 @@ def _because(reason: str, obstacles: list[MissingDependency]) -> str:
 
 
 def check_restorable(snapshot: str, saved: Platform, here: Platform) -> None:
+    hint = f"`aenv start --cold {snapshot}` boots from its disk"
     if saved.vmm != here.vmm:
+        hint += f"; a node with AENV_VMM={saved.vmm} may restore it"
         difference = f"by {saved.vmm}, and this node runs {here.vmm}"
     elif saved.state_format != here.state_format:
         difference = f"by {saved.vmm} {saved.version}, and this node runs {here.version}"
@@ -102,7 +104,4 @@ def check_restorable(snapshot: str, saved: Platform, here: Platform) -> None:
         difference = f"on the CPU {saved.cpu}, and this node has {here.cpu}"
     else:
         return
-    raise Incompatible(
-        f"cannot restore {snapshot}: its memory was saved {difference}",
-        hint=f"`aenv start --cold {snapshot}` boots from its disk",
-    )
+    raise Incompatible(f"cannot restore {snapshot}: its memory was saved {difference}", hint=hint)

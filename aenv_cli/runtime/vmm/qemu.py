@@ -9,7 +9,7 @@ import socket
 import subprocess
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 
@@ -59,7 +59,7 @@ class Qemu:
         program = shutil.which(PROGRAM)
         if not program:
             raise MissingDependency(f"{PROGRAM} is not installed", hint=hint)
-        banner = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+        banner = _banner(program, os.stat(program).st_mtime_ns)
         found = re.search(r"version ((\d+)\.(\d+)\.\d+)", banner)
         if not found or (int(found[2]), int(found[3])) < _OLDEST:
             raise MissingDependency(f"{program} is not QEMU {_OLDEST[0]}.{_OLDEST[1]} or later", hint=hint)
@@ -124,6 +124,12 @@ class Qemu:
             argv, spec.folder, files.fds, output=_STATE_FILE, host_network=shares_network, kvm=self._kvm
         )
         return QemuMachine(spec.folder, process)
+
+
+@cache
+def _banner(program: str, modified: int) -> str:
+    """Choosing a VMM looks for QEMU twice, and asking takes as long as a start."""
+    return subprocess.run([program, "--version"], capture_output=True, text=True).stdout
 
 
 class _Inherited(ExitStack):
