@@ -50,6 +50,11 @@ class Home:
         return self.root / "catalog.db"
 
     @property
+    def cluster_file(self) -> Path:
+        """It holds the ID of the cluster that the home has joined."""
+        return self.root / "cluster"
+
+    @property
     def layers(self) -> Path:
         return self.root / "layers"
 
@@ -133,6 +138,22 @@ class Settings:
     domain: str = ""
     # A create whose metadata has this key starts from the image that the value names.
     image_metadata_key: str = ""
+    # With etcd's endpoints, `aenv serve` is a node of a cluster, which the others reach at `advertise`.
+    etcd: tuple[str, ...] = ()
+    advertise: str = ""
+    etcd_prefix: str = "/aenv"
+    etcd_user: str = ""
+    etcd_password: str = ""
+    # PEM files: the authority of etcd's certificate, the node's own for etcd, and the other nodes' authority.
+    etcd_ca: str = ""
+    etcd_cert: str = ""
+    etcd_key: str = ""
+    cluster_ca: str = ""
+    # A node that etcd has not heard for this long is taken for dead, and as long again later taken over.
+    lease_seconds: int = _at_least(2, 15)
+    # How often a cluster's node saves each running sandbox to the store, and how many it runs. 0 is off.
+    checkpoint_seconds: int = 0
+    max_sandboxes: int = 0
 
     @classmethod
     def load(cls, home: Home, environ: Mapping[str, str] = os.environ) -> "Settings":

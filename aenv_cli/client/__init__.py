@@ -1,18 +1,39 @@
 """The typed Python API. It speaks HTTP to a node: this home's, started on first use, or a remote one."""
 
+from typing import TYPE_CHECKING
+
 from aenv_cli.client.client import Client
-from aenv_cli.client.models import Completed, Output, Pushed, SandboxInfo, Snapshot, Step
+from aenv_cli.client.files import Files
+from aenv_cli.client.models import Change, Completed, FileEntry, Output, Port, SandboxInfo, Snapshot, Step
 from aenv_cli.client.process import CommandFailed, Process
 from aenv_cli.client.sandbox import ForkFailed, Sandbox, Sandboxes
 
+if TYPE_CHECKING:
+    from aenv_cli.client.aio import AsyncClient, AsyncSandbox
+else:
+
+    def __getattr__(name):
+        # The command line has no use for asyncio, which is slow to import.
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from aenv_cli.client import aio
+
+        return getattr(aio, name)
+
+
 __all__ = [
+    "AsyncClient",
+    "AsyncSandbox",
+    "Change",
     "Client",
     "CommandFailed",
     "Completed",
+    "FileEntry",
+    "Files",
     "ForkFailed",
     "Output",
+    "Port",
     "Process",
-    "Pushed",
     "Sandbox",
     "SandboxInfo",
     "Sandboxes",

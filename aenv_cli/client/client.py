@@ -6,9 +6,22 @@ from pathlib import Path
 from typing import Literal, Self
 
 from aenv_cli.client.access import absolute_source, lend
+from aenv_cli.client.builds import Builds
 from aenv_cli.client.connection import Connection
-from aenv_cli.client.models import Json, Progress, Pushed, SandboxInfo, Snapshot, State, reference_of
-from aenv_cli.client.sandbox import Sandbox
+from aenv_cli.client.models import (
+    Change,
+    Checked,
+    Json,
+    Port,
+    Progress,
+    Pushed,
+    SandboxInfo,
+    Snapshot,
+    State,
+    reference_of,
+)
+from aenv_cli.client.nodes import Nodes
+from aenv_cli.client.sandbox import Sandbox, changes_between
 from aenv_cli.config import Home, Settings
 from aenv_cli.credentials import Credentials
 
@@ -30,6 +43,8 @@ class Client:
             # A saved key goes to its own server only.
             api_key = settings.api_key or (saved.api_key if url.rstrip("/") == saved.url else "")
         self.connection = Connection(place, settings, url, api_key)
+        self.nodes = Nodes(self.connection)
+        self.builds = Builds(self.connection)
 
     def __enter__(self) -> Self:
         return self
@@ -59,6 +74,8 @@ class Client:
         disk_mb: int = 0,
         init: str = "",
         cold: bool = False,
+        idle_pause: int | None = None,
+        ports: Sequence[Port] = (),
         secure: bool = False,
         internet: bool = True,
         allow: Sequence[str] = (),
@@ -76,6 +93,10 @@ class Client:
             "metadata": dict(labels or {}),
             **_size(cpus, memory_mb, disk_mb, init),
             "cold": cold,
+            "idlePause": idle_pause,
+            "ports": [
+                {"address": one.address, "hostPort": one.host, "guestPort": one.guest} for one in ports
+            ],
             "secure": secure,
             "internet": internet,
             "allowOut": list(allow),
@@ -93,8 +114,8 @@ class Client:
     ) -> list[SandboxInfo]:
         """List them, newest first. A label whose value is None matches any value."""
         wanted = [key if value is None else f"{key}={value}" for key, value in (labels or {}).items()]
-        rows = self.connection.call("GET", "/sandboxes", {"state": state, "label": wanted})
-        return [SandboxInfo.parse(row) for row in rows]
+        rows = self.connection.rows("/sandboxes", {"state": state, "label": wanted})
+        return sorted(map(SandboxInfo.parse, rows), key=lambda info: info.created_at, reverse=True)
 
     def pull(
         self,
@@ -126,9 +147,25 @@ class Client:
         }
         return Snapshot.parse(self.connection.operate("/snapshots/pull", None, body, progress))
 
-    def push(self, snapshot: Snapshot | str, destination: str, *, progress: Progress | None = None) -> Pushed:
-        """Send a snapshot to a store, or its disk to a registry."""
-        body = {"destination": destination, "access": lend(self.connection, destination)}
+    def push(
+        self,
+        snapshot: Snapshot | str,
+        destination: str,
+        *,
+        prefetch: bool = True,
+        prefetch_cmd: str = "",
+        progress: Progress | None = None,
+    ) -> Pushed:
+        """Send a snapshot to a store, or its disk to a registry.
+
+        A host that starts it fetches ahead what a start and `prefetch_cmd` read in a throw-away clone.
+        """
+        body = {
+            "destination": destination,
+            "prefetch": prefetch,
+            "prefetchCmd": prefetch_cmd,
+            "access": lend(self.connection, destination),
+        }
         sent = self.connection.operate("/snapshot/push", {"snapshot": reference_of(snapshot)}, body, progress)
         return Pushed(sent["layersUploaded"], sent["layersSkipped"], sent["bytesUploaded"])
 
@@ -141,8 +178,61 @@ class Client:
         return [Snapshot.parse(row) for row in self.connection.call("GET", "/snapshots", {"kind": kind})]
 
     def remove_snapshot(self, snapshot: Snapshot | str) -> None:
-        """Remove a snapshot or a template. Sandboxes that came from it are not affected."""
-        self.connection.call("DELETE", "/snapshot", {"snapshot": reference_of(snapshot)})
+        """Remove a snapshot, a template, or by its URL a pushed snapshot. What came from it stays."""
+        reference = reference_of(snapshot)
+        if reference.lower().startswith(("s3://", "file://")):
+            self.connection.call("POST", "/store/remove", None, self._in_store(reference))
+        else:
+            self.connection.call("DELETE", "/snapshot", {"snapshot": reference})
+
+    def diff(self, old: Sandbox | Snapshot | str, new: Sandbox | Snapshot | str) -> list[Change]:
+        """List the files that differ. A paused sandbox is not woken. An empty `old` is `new`'s parent."""
+        old, new = (one if isinstance(one, str) else one.id for one in (old, new))
+        return changes_between(self.connection, old, new)
+
+    def inspect(self, reference: str) -> Json:
+        """Return all that the node knows of a sandbox, a snapshot or a template."""
+        facts: Json = self.connection.call("GET", "/inspect", {"reference": reference})
+        return facts
+
+    def stats(self, sandboxes: Sequence[str] = ()) -> list[Json]:
+        """Return what these sandboxes, or all that run, use of their CPUs, memory and disk."""
+        return list(self.connection.call("GET", "/stats", {"sandbox": list(sandboxes)}))
+
+    def disk_usage(self) -> list[Json]:
+        """Return `what` takes space in the node's home, its `count` and its `bytes`."""
+        return list(self.connection.call("GET", "/space"))
+
+    def collect(self, *, cached_too: bool = False) -> int:
+        """Free what nothing in the home refers to, and return the bytes."""
+        return int(self.connection.operate("/space/collect", None, {"cachedToo": cached_too})["bytes"])
+
+    def fsck(self, *, deep: bool = False) -> Checked:
+        """Verify the home, and fetch again what a store has. `deep` reads every byte."""
+        return Checked.parse(self.connection.operate("/fsck", None, {"deep": deep}, None))
+
+    def collect_store(self, url: str, *, dry_run: bool = False) -> tuple[int, int]:
+        """Free what nothing in a store refers to, and return the objects and the bytes."""
+        freed = self.connection.operate("/store/collect", None, self._in_store(url) | {"dryRun": dry_run})
+        return freed["objects"], freed["bytes"]
+
+    def _in_store(self, url: str) -> Json:
+        return {"url": url, "access": lend(self.connection, url)}
+
+    def login(self, registry: str, username: str, password: str) -> str:
+        """Try a login, save it for later pulls and pushes, and return the registry's host."""
+        login = {"username": username, "password": password}
+        body = {"registry": registry, "login": login, "access": lend(self.connection)}
+        host: str = self.connection.call("POST", "/logins/check", None, body)["host"]
+        with Credentials.editing(self.connection.home) as saved:
+            saved.logins[host] = login
+        return host
+
+    def logout(self, registry: str) -> bool:
+        """Forget a login. Return False if there was none."""
+        host = self.connection.call("POST", "/logins/check", None, {"registry": registry})["host"]
+        with Credentials.editing(self.connection.home) as saved:
+            return saved.logins.pop(host, None) is not None
 
 
 def _size(cpus: int, memory_mb: int, disk_mb: int, init: str) -> Json:

@@ -10,6 +10,7 @@ from typing import Any
 import httpx
 
 from aenv_cli import __version__
+from aenv_cli.client.cancelling import current_scope, hang_up
 from aenv_cli.client.models import Json, Progress, Step, error_of
 from aenv_cli.config import Home, Settings
 from aenv_cli.errors import AenvError, Incompatible, InvalidInput, NodeStopping, RemoteError, Unsupported
@@ -22,14 +23,19 @@ ANSWER_SECONDS = 900
 _STOPPING_POLL_SECONDS = 0.1
 # A command that never reads its input may run for days, so sending has no limit.
 _TIMEOUT = httpx.Timeout(ANSWER_SECONDS, connect=CONNECT_SECONDS, write=None)
-# Every running command holds a connection.
-_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=30)
+# Every running command holds a connection. A pool that trims idle ones may close one under another thread.
+_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=60)
 
 Query = Mapping[str, str | bool | list[str] | None]
 
 
 class NoNode(RemoteError):
     """Nothing listens on the home's socket."""
+
+
+def require_linux() -> None:
+    if sys.platform != "linux":
+        raise Unsupported("sandboxes run on Linux only", hint="`aenv auth` connects to a remote server")
 
 
 class Connection:
@@ -47,8 +53,7 @@ class Connection:
         self._http.headers.update({"User-Agent": f"aenv/{__version__}", "Accept-Encoding": "identity"})
 
     def _over_unix(self) -> httpx.Client:
-        if sys.platform != "linux":
-            raise Unsupported("sandboxes run on Linux only", hint="`aenv auth` connects to a remote server")
+        require_linux()
         try:
             self.home.create()
         except OSError as error:
@@ -58,7 +63,11 @@ class Connection:
         address = self._resources.enter_context(socket_address(self.home.socket))
         # There is no TLS on this socket, and `verify` would spend tens of milliseconds on loading CAs.
         transport = httpx.HTTPTransport(uds=address, verify=False, limits=_LIMITS)
-        return httpx.Client(base_url="http://localhost/aenv/v1", transport=transport, timeout=_TIMEOUT)
+        # A new connection costs microseconds here, and a kept one could belong to a node that is stopping.
+        headers = {"Connection": "close"}
+        return httpx.Client(
+            base_url="http://localhost/aenv/v1", headers=headers, transport=transport, timeout=_TIMEOUT
+        )
 
     def _over_tcp(self, api_key: str) -> httpx.Client:
         try:
@@ -90,6 +99,16 @@ class Connection:
         with closing(self._send(method, path, query, body)) as response, self.translating():
             return json.loads(response.read() or b"null")
 
+    def rows(self, path: str, query: Query) -> Iterator[Json]:
+        """Yield a listing's rows. A cluster sends them a page at a time."""
+        token = None
+        while token != "":
+            with closing(self._send("GET", path, {**query, "nextToken": token}, None)) as response:
+                with self.translating():
+                    page = json.loads(response.read())
+                token = response.headers.get("x-next-token", "")
+            yield from page
+
     def stream(
         self, method: str, path: str, query: Query | None = None, body: Json | None = None
     ) -> "Frames":
@@ -99,9 +118,11 @@ class Connection:
             raise self._stranger(response)
         return Frames(self, response)
 
-    def operate(self, path: str, query: Query | None, body: Json, progress: Progress | None) -> Any:
+    def operate(
+        self, path: str, query: Query | None, body: Json | None, progress: Progress | None = None
+    ) -> Any:
         """Run a long operation, and return its result. Hanging up, as on Ctrl-C, cancels it."""
-        with closing(self.stream("POST", path, query, body)) as frames:
+        with closing(self.stream("GET" if body is None else "POST", path, query, body)) as frames:
             for _, payload in frames:
                 if progress:
                     progress(Step(**json.loads(payload)))
@@ -176,7 +197,7 @@ class Connection:
             raise self.lost(str(error) or type(error).__name__) from None
 
     def lost(self, cause: str) -> RemoteError:
-        hint = "try again" if self.url else f"try again; its log is {self.home.logs / 'node.log'}"
+        hint = "try again" if self.url else f"try again; its log is {self.home.node_log}"
         return RemoteError(f"lost the connection to {self.url or 'the node'}: {cause}", hint=hint)
 
 
@@ -190,7 +211,12 @@ class Frames:
         self.result: Any = None
 
     def __iter__(self) -> Iterator[tuple[Kind, bytes]]:
-        return self._frames
+        return self
+
+    def __next__(self) -> tuple[Kind, bytes]:
+        if scope := current_scope.get():
+            scope.watch(self._response)
+        return next(self._frames)
 
     def _read(self) -> Iterator[tuple[Kind, bytes]]:
         decoder, ended = Decoder(), False
@@ -207,4 +233,5 @@ class Frames:
             raise self._connection.lost("the answer was cut short")
 
     def close(self) -> None:
+        hang_up(self._response)
         self._response.close()

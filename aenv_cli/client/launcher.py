@@ -25,15 +25,11 @@ _POLL_SECONDS = 0.02
 _PATH_SETTINGS = ("kernel", "firecracker")
 
 
-def node_log(home: Home) -> Path:
-    return home.logs / "node.log"
-
-
 def _wait_until(condition: Callable[[], bool], home: Home, what: str) -> None:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not condition():
         if time.monotonic() > deadline:
-            raise Busy(f"the node did not {what} in {PATIENCE_SECONDS} s", hint=f"see {node_log(home)}")
+            raise Busy(f"the node did not {what} in {PATIENCE_SECONDS} s", hint=f"see {home.node_log}")
         time.sleep(_POLL_SECONDS)
 
 
@@ -103,7 +99,7 @@ def _environment(home: Home, settings: Settings) -> dict[str, str]:
 
 
 def _spawn(home: Home, settings: Settings) -> None:
-    with open(node_log(home), "ab") as log:
+    with open(home.node_log, "ab") as log:
         node = subprocess.Popen(
             [sys.executable, "-P", "-m", "aenv_cli.server"],
             stdin=subprocess.DEVNULL,
@@ -119,9 +115,9 @@ def _spawn(home: Home, settings: Settings) -> None:
         answered = select.select([node.stdout], [], [], PATIENCE_SECONDS)[0]
         line = node.stdout.readline() if answered else b""
     if not line.startswith(b"{"):
-        cause = node_log(home).read_text(errors="replace").strip().rpartition("\n")[2][:300]
+        cause = home.node_log.read_text(errors="replace").strip().rpartition("\n")[2][:300]
         raise AenvError(
-            f"the node did not start: {cause or 'it left no message'}", hint=f"see {node_log(home)}"
+            f"the node did not start: {cause or 'it left no message'}", hint=f"see {home.node_log}"
         )
     if failure := json.loads(line):
         raise error_of(failure)

@@ -28,11 +28,21 @@ class Step(NamedTuple):
 Progress = Callable[[Step], None]
 
 
+class Port(NamedTuple):
+    """A TCP port of the node's host that leads to a port of a sandbox. The `host` port 0 takes a free one."""
+
+    guest: int
+    host: int = 0
+    address: str = "127.0.0.1"
+
+
 @dataclass(frozen=True)
 class SandboxInfo:
     id: str
     name: str
     state: State
+    # Paused by the node for being idle. It counts as running, since any use wakes it.
+    idle: bool
     template: str
     cpus: int
     memory_mb: int
@@ -41,6 +51,7 @@ class SandboxInfo:
     # When it times out, or when it stopped running. None is never.
     end_at: datetime | None
     labels: Mapping[str, str]
+    ports: tuple[Port, ...]
     # The nearest snapshot or template above it, and the sandbox that it is a fork of.
     parent_id: str
     forked_from: str
@@ -55,6 +66,7 @@ class SandboxInfo:
             id=raw["sandboxID"],
             name=raw.get("name", ""),
             state=raw["state"],
+            idle=raw["idle"],
             template=raw.get("alias") or raw["templateID"],
             cpus=raw["cpuCount"],
             memory_mb=raw["memoryMB"],
@@ -62,6 +74,7 @@ class SandboxInfo:
             created_at=datetime.fromisoformat(raw["createdAt"]),
             end_at=None if end.year == _NEVER else end,
             labels=raw["metadata"],
+            ports=tuple(Port(one["guestPort"], one["hostPort"], one["address"]) for one in raw["ports"]),
             parent_id=raw.get("parentID", ""),
             forked_from=raw.get("forkedFrom", ""),
             crash_reason=raw.get("crashReason", ""),
@@ -111,10 +124,73 @@ def reference_of(snapshot: Snapshot | str) -> str:
     return snapshot if isinstance(snapshot, str) else snapshot.id
 
 
+@dataclass(frozen=True)
+class Problem:
+    # An unreachable layer may well be whole: its store did not answer, or refused.
+    outcome: Literal["repaired", "lost", "unreachable"]
+    subject: str
+    detail: str
+    # What needs it, by name where it has one.
+    snapshots: list[str]
+    sandboxes: list[str]
+
+
+@dataclass(frozen=True)
+class Checked:
+    snapshots: int
+    layers: int
+    problems: list[Problem]
+
+    @classmethod
+    def parse(cls, raw: Json) -> Self:
+        problems = [
+            Problem(one["outcome"], one["subject"], one["detail"], one["snapshots"], one["sandboxes"])
+            for one in raw["problems"]
+        ]
+        return cls(raw["snapshots"], raw["layers"], problems)
+
+    @property
+    def ok(self) -> bool:
+        return all(problem.outcome == "repaired" for problem in self.problems)
+
+
 class Pushed(NamedTuple):
     layers_uploaded: int
     layers_skipped: int
     bytes_uploaded: int
+
+
+class Change(NamedTuple):
+    path: str
+    kind: Literal["added", "changed", "removed"]
+
+
+class FileEntry(NamedTuple):
+    name: str
+    kind: Literal["file", "folder", "link", "special"]
+    mode: int
+    size: int
+    mtime_ns: int
+    # A link's text.
+    target: str
+
+    @classmethod
+    def parse(cls, raw: Json) -> "FileEntry":
+        return cls(raw["name"], raw["kind"], raw["mode"], raw["size"], raw["mtimeNs"], raw["target"])
+
+
+class Copied(NamedTuple):
+    # Where the source now is.
+    path: str
+    # Sockets, pipes and devices are left out.
+    skipped: list[str]
+
+
+class LogLine(NamedTuple):
+    source: Literal["node", "console"]
+    # The console's lines have none.
+    time: datetime | None
+    message: str
 
 
 class Output(NamedTuple):

@@ -1,13 +1,28 @@
 """A handle on one sandbox."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from datetime import datetime
 from typing import Self
 
-from aenv_cli.client.connection import Connection
-from aenv_cli.client.models import Completed, Json, SandboxInfo, Snapshot, error_of, reference_of
+from aenv_cli.client.connection import Connection, Query
+from aenv_cli.client.files import Files
+from aenv_cli.client.models import (
+    Change,
+    Completed,
+    Json,
+    LogLine,
+    SandboxInfo,
+    Snapshot,
+    error_of,
+    reference_of,
+)
 from aenv_cli.client.process import CommandFailed, Process
 from aenv_cli.errors import AenvError, NotFound
+from aenv_cli.frames import Kind
+
+_CONSOLE_LINE_LIMIT = 64 << 10
 
 
 class Sandbox:
@@ -41,6 +56,10 @@ class Sandbox:
     def info(self) -> SandboxInfo:
         """The record as this handle last saw it."""
         return self._info or self.refresh()
+
+    @property
+    def files(self) -> Files:
+        return Files(self._connection, self.reference)
 
     def refresh(self) -> SandboxInfo:
         return self._update("GET", "/sandbox")
@@ -120,6 +139,25 @@ class Sandbox:
         """Go back to a snapshot, with its files and processes. The ID stays."""
         return self._update("POST", "/sandbox/rollback", {"snapshot": reference_of(snapshot)})
 
+    def diff(self, since: Snapshot | str = "") -> list[Change]:
+        """List the files that differ from a snapshot or another sandbox; by default its last snapshot."""
+        return changes_between(self._connection, reference_of(since), self.id)
+
+    def logs(self, *, follow: bool = False) -> Iterator[LogLine]:
+        """Yield what happened to it, and its console. With `follow`, go on until it is removed."""
+        query: Query = {"sandbox": self.reference, "follow": follow}
+        rest = b""
+        with closing(self._connection.stream("GET", "/sandbox/logs", query)) as frames:
+            for kind, payload in frames:
+                if kind == Kind.EVENT:
+                    event = json.loads(payload)
+                    yield LogLine("node", datetime.fromisoformat(event["time"]), event["message"])
+                else:
+                    *lines, rest = (rest[-_CONSOLE_LINE_LIMIT:] + payload).split(b"\n")
+                    yield from map(_console_line, lines)
+        if rest:
+            yield _console_line(rest)
+
     def fork(self, count: int = 1, *, timeout: int | None = None) -> "Sandboxes":
         """Start copies, with this one's files and processes. If any fails, ForkFailed holds the others."""
         body = {"count": count, "timeout": timeout}
@@ -131,6 +169,14 @@ class Sandbox:
 
     def remove(self) -> None:
         self._connection.call("DELETE", "/sandbox", {"sandbox": self.reference})
+
+
+def _console_line(line: bytes) -> LogLine:
+    return LogLine("console", None, line.rstrip(b"\r").decode(errors="replace"))
+
+
+def changes_between(connection: Connection, old: str, new: str) -> list[Change]:
+    return [Change(**change) for change in connection.operate("/diff", {"old": old, "new": new}, None)]
 
 
 class Sandboxes(list[Sandbox]):

@@ -1,5 +1,4 @@
 from aenv_cli.client.daemon import has_leftovers, node_status, stop_node
-from aenv_cli.client.launcher import node_log
 from aenv_cli.commands import options
 from aenv_cli.commands.output import complain, print_json, say, wants_json
 from aenv_cli.config import Home
@@ -19,7 +18,7 @@ def status(output: options.Output = None) -> int:
     elif node:
         counts = ", ".join(f"{count} {state}" for state, count in node["sandboxes"].items())
         print(f"aenv {node['version']} runs on {home.root} as process {node['pid']}.\nSandboxes: {counts}.")
-        print("It was started by `aenv serve`." if node["serving"] else f"Its log is {node_log(home)}.")
+        print("It was started by `aenv serve`." if node["serving"] else f"Its log is {home.node_log}.")
     else:
         left = " The last one left machines behind, which `aenv daemon stop` pauses." * has_leftovers(home)
         print(f"No node runs on {home.root}.{left}")

@@ -1,33 +1,24 @@
 """From the arguments to a verb, and from its failure to one line and an exit code."""
 
-import importlib
-import inspect
+import io
 import os
 import signal
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from contextlib import suppress
+from typing import NoReturn
+
+import typer
+from typer.core import TyperCommand
 
 from aenv_cli import __version__
+from aenv_cli.commands.manual import HELP_OPTIONS, command_of, options_of, overview
 from aenv_cli.commands.output import complain
-from aenv_cli.commands.verbs import GROUP_ALIASES, GROUP_DEFAULTS, SECTIONS, VERBS, Verb
+from aenv_cli.commands.verbs import GROUP_ALIASES, GROUP_DEFAULTS, SPELLINGS, Verb
 from aenv_cli.errors import AenvError
 
-if TYPE_CHECKING:
-    from typer.core import TyperCommand
-
-SUMMARY = "Forkable microVM sandboxes for agent training."
-FIRST_STEPS = [
-    "aenv start                        # a shell in the built-in template",
-    "aenv pull ubuntu:22.04 --name ubuntu",
-    "id=$(aenv start -d ubuntu)",
-    "aenv exec $id uname -a",
-    "aenv fork $id -n 8",
-]
 WRONG_USAGE = 2
 # For the verbs whose other exit codes are a guest's command's.
 OWN_FAILURE = 125
-_HELP = ("-h", "--help")
 
 
 class UsageError(AenvError):
@@ -46,6 +37,7 @@ def main() -> NoReturn:
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     verb = None
     try:
+        _prepare_streams()
         verb, arguments = _choose(sys.argv[1:])
         status = _run(verb, arguments) if verb else 0
         sys.stdout.flush()
@@ -59,8 +51,19 @@ def main() -> NoReturn:
         complain(error if isinstance(error, AenvError) else _explain(error))
         failed = WRONG_USAGE if isinstance(error, UsageError) else 1
         status = OWN_FAILURE if verb and verb.runs_command else failed
+        with suppress(OSError):
+            sys.stdout.flush()
     # Nothing is left to flush, and a thread may still be waiting for input.
     os._exit(status)
+
+
+def _prepare_streams() -> None:
+    for fd, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:  # It was closed, and a socket would get its number.
+            os.dup2(os.open(os.devnull, os.O_RDWR), fd)
+            setattr(sys, name, os.fdopen(fd, "w" if fd else "r"))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def _explain(error: OSError) -> AenvError:
@@ -76,30 +79,34 @@ def _die_of(number: signal.Signals) -> NoReturn:
 
 
 def _choose(words: list[str]) -> tuple[Verb | None, list[str]]:
-    """Return the verb and its arguments, or no verb where printing the version or an overview is all."""
+    """Return the verb and its arguments, or no verb where there was only something to print."""
+    if words[:1] == ["__complete"]:
+        from aenv_cli.commands.complete import complete
+
+        complete(words[1:])
+        return None, []
     if words[:1] == ["help"]:
         words = [*words[1:], "--help"]
-    if not words or words[0] in _HELP:
-        print(_overview())
+    if not words or words[0] in HELP_OPTIONS:
+        print(overview())
         return None, []
     if words[0] in ("--version", "-V", "version"):
         print(f"aenv {__version__}")
         return None, []
     words = [GROUP_ALIASES.get(words[0], words[0]), *words[1:]]
-    spellings = {name: verb for verb in VERBS for name in (verb.name, *verb.aliases)}
     for count in (2, 1):
-        if verb := spellings.get(" ".join(words[:count])):
+        if verb := SPELLINGS.get(" ".join(words[:count])):
             return verb, words[count:]
     group = words[0]
-    members = [name.split()[1] for name in spellings if name.startswith(f"{group} ")]
+    members = [name.split()[1] for name in SPELLINGS if name.startswith(f"{group} ")]
     if not members:
-        raise _unknown(group, [name.split()[0] for name in spellings], "aenv")
-    if len(words) == 1 or words[1] in _HELP:
-        print(_overview(group))
+        raise _unknown(group, [name.split()[0] for name in SPELLINGS], "aenv")
+    if len(words) == 1 or words[1] in HELP_OPTIONS:
+        print(overview(group))
         return None, []
     if group not in GROUP_DEFAULTS:
         raise _unknown(words[1], members, f"aenv {group}")
-    return spellings[GROUP_DEFAULTS[group]], words[1:]
+    return SPELLINGS[GROUP_DEFAULTS[group]], words[1:]
 
 
 def _unknown(word: str, choices: list[str], prefix: str) -> UsageError:
@@ -110,45 +117,31 @@ def _unknown(word: str, choices: list[str], prefix: str) -> UsageError:
     return UsageError(f"{word!r} is not a command of `{prefix}`", hint=hint)
 
 
-def _function(verb: Verb) -> Callable[..., object]:
-    module, _, name = verb.target.partition(":")
-    function: Callable[..., object] = getattr(importlib.import_module(f"{__package__}.{module}"), name)
-    return function
-
-
-def documentation(verb: Verb) -> tuple[list[str], list[str]]:
-    """Return the paragraphs of a verb's help, of which the first is its summary, and its examples."""
-    lines = (inspect.getdoc(_function(verb)) or "").splitlines()
-    prose = "\n".join(line for line in lines if not line.startswith("$ ")).strip()
-    paragraphs = [" ".join(paragraph.split()) for paragraph in prose.split("\n\n")]
-    return paragraphs, [line[2:] for line in lines if line.startswith("$ ")]
-
-
-def command_of(verb: Verb) -> "TyperCommand":
-    import typer.core
-    import typer.main
-
-    paragraphs, examples = documentation(verb)
-    app = typer.Typer(add_completion=False, rich_markup_mode=None)
-    app.command(
-        help="\n\n".join(paragraphs),
-        # \b keeps the lines of a paragraph as they are.
-        epilog="\n".join(["\b", "Examples:", *(f"  {line}" for line in examples)]) if examples else None,
-        context_settings={
-            "help_option_names": list(_HELP),
-            "allow_interspersed_args": not verb.runs_command,
-            "max_content_width": 100,
-        },
-    )(_function(verb))
-    command = typer.main.get_command(app)
-    assert isinstance(command, typer.core.TyperCommand)
-    return command
+def _fence_guest_command(command: TyperCommand, words: list[str]) -> list[str]:
+    """Options may stand before or after the sandbox, and all from the guest's program on is the guest's."""
+    takes_value = {name for name, option in options_of(command).items() if not option.is_flag}
+    is_value, has_target = False, False
+    for index, word in enumerate(words):
+        if is_value:
+            is_value = False
+        elif word == "--":
+            break
+        elif word.startswith("--"):
+            is_value = word in takes_value
+        elif word.startswith("-"):  # In a cluster such as -itw, the first that takes a value takes the rest.
+            takers = [at for at, letter in enumerate(word) if f"-{letter}" in takes_value]
+            is_value = takers[:1] == [len(word) - 1]
+        elif has_target:
+            return [*words[:index], "--", *words[index:]]
+        else:
+            has_target = True
+    return words
 
 
 def _run(verb: Verb, arguments: list[str]) -> int:
-    import typer
-
     command = command_of(verb)
+    if verb.runs_command:
+        arguments = _fence_guest_command(command, arguments)
     try:
         with command.make_context(f"aenv {verb.name}", arguments) as context:
             return int(command.invoke(context) or 0)
@@ -157,18 +150,5 @@ def _run(verb: Verb, arguments: list[str]) -> int:
     except typer.Abort:
         raise KeyboardInterrupt from None
     except typer.TyperException as error:
-        message = " ".join(error.format_message().split()).rstrip(".")
+        message = " ".join(error.format_message().split()).rstrip(".").removeprefix("Invalid value: ")
         raise UsageError(message[:1].lower() + message[1:], hint=f"see `aenv {verb.name} --help`") from None
-
-
-def _overview(group: str = "") -> str:
-    lines = [f"Usage: aenv {group}{' ' if group else ''}COMMAND [ARGUMENTS]"]
-    if not group:
-        lines += ["", SUMMARY]
-    for title, verbs in SECTIONS.items():
-        shown = [verb for verb in verbs if not group or verb.name.startswith(f"{group} ")]
-        if shown:
-            lines += ["", f"{title}:", *(f"  {verb.name:<17}{documentation(verb)[0][0]}" for verb in shown)]
-    if not group:
-        lines += ["", "Examples:", *(f"  {line}" for line in FIRST_STEPS)]
-    return "\n".join([*lines, "", "`aenv COMMAND --help` has the options and more examples."])

@@ -15,7 +15,10 @@ class StateChoice(StrEnum):
     crashed = "crashed"
 
 
-StateFilter = Annotated[StateChoice | None, Option("--state", help="Only sandboxes in this state.")]
+StateFilter = Annotated[
+    StateChoice | None,
+    Option("--state", metavar="running|paused|crashed", help="Only sandboxes in this state."),
+]
 
 
 def matching(client: Client, state: StateChoice | None, labels: list[str] | None) -> list[SandboxInfo]:
@@ -26,7 +29,9 @@ def _row(info: SandboxInfo) -> list[object]:
     timeout = "" if info.state != "running" else f"in {span(info.end_at)}" if info.end_at else "never"
     labels = ",".join(f"{key}={value}" if value else key for key, value in info.labels.items())
     shape = f"{info.cpus} CPU, {size(info.memory_mb << 20)}"
-    return [info.id, info.name, info.template, info.state, shape, age(info.created_at), timeout, labels]
+    ports = ",".join(f"{port.host}:{port.guest}" for port in info.ports)
+    state = "idle" if info.idle else info.state
+    return [info.id, info.name, info.template, state, shape, age(info.created_at), timeout, ports, labels]
 
 
 def ls(
@@ -38,7 +43,8 @@ def ls(
 ) -> None:
     """List the sandboxes, newest first.
 
-    The JSON has E2B's field names, and labels are its `metadata`.
+    The JSON has E2B's field names, and labels are its `metadata`. An idle sandbox, which the node has paused
+    until its next use, counts as running.
 
     $ aenv ls
     $ aenv ls -q --state paused -l task=42
@@ -54,6 +60,7 @@ def ls(
     else:
         print(
             table(
-                ["ID", "NAME", "TEMPLATE", "STATE", "SIZE", "CREATED", "TIMEOUT", "LABELS"], map(_row, found)
+                ["ID", "NAME", "TEMPLATE", "STATE", "MACHINE", "CREATED", "TIMEOUT", "PORTS", "LABELS"],
+                map(_row, found),
             )
         )

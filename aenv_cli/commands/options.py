@@ -17,16 +17,20 @@ def _mebibytes(text: str | int) -> int:
     match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *(?:([mgt])(?:i?b)?)?", str(text).strip().lower(), re.ASCII)
     if not match:
         raise BadParameter(f"{text!r} is not a size, such as 512 (in MiB) or 2G")
-    return round(float(match[1]) * 1024 ** "mgt".index(match[2] or "m"))
+    return round(float(match[1]) * (1 << 10 * "mgt".index(match[2] or "m")))
 
 
-# The completions offer names for these metavars: SANDBOX, SNAPSHOT, TEMPLATE, TARGET and STATE.
+# Completion goes by the metavar: see the tables in complete.py.
 SandboxArgument = Annotated[str, Argument(metavar="SANDBOX", help="A name, an ID or a unique prefix of one.")]
 SandboxArguments = Annotated[list[str], Argument(metavar="SANDBOX...", help="Names, IDs or unique prefixes.")]
 
 Output = Annotated[
-    Format | None, Option("--output", "-o", help="A table on a terminal and JSON in a pipe, unless given.")
+    Format | None,
+    Option(
+        "--output", "-o", metavar="table|json", help="A table on a terminal and JSON in a pipe, unless given."
+    ),
 ]
+TextOutput = Annotated[Format, Option("--output", "-o", metavar="table|json", help="The format.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only the IDs.")]
 Sync = Annotated[bool, Option("--sync", help="Return only once the state would survive a power cut.")]
 
@@ -51,7 +55,7 @@ User = Annotated[
 Name = Annotated[str, Option("--name", metavar="NAME", help="A name to use in place of the ID.")]
 Cpus = Annotated[
     int,
-    Option("--cpu", "--cpus", "--cpu-count", metavar="N", show_default=False, help="The number of vCPUs."),
+    Option("--cpu", "--cpus", "--cpu-count", metavar="N", help="The number of vCPUs."),
 ]
 Memory = Annotated[
     int,
@@ -61,7 +65,6 @@ Memory = Annotated[
         "--memory-mb",
         metavar="SIZE",
         parser=_mebibytes,
-        show_default=False,
         help="The RAM, in MiB or as 2G.",
     ),
 ]
@@ -71,11 +74,19 @@ DiskSize = Annotated[
         "--disk-size",
         metavar="SIZE",
         parser=_mebibytes,
-        show_default=False,
         help="The disk, in MiB or as 100G.",
     ),
 ]
 Init = Annotated[str, Option("--init", metavar="PATH", help="Boot the image's own init, such as /sbin/init.")]
+StartCommand = Annotated[str, Option(metavar="COMMAND", help="Leave this running in the template.")]
+ReadyCommand = Annotated[str, Option(metavar="COMMAND", help="Wait until this exits with 0.")]
+Probe = Annotated[
+    int, Option(metavar="PORT", min=0, max=65535, show_default=False, help="Wait until this port is open.")
+]
+ReadyTimeout = Annotated[int, Option(metavar="SECONDS", min=1, help="How long to wait until it is ready.")]
+InBackground = Annotated[
+    bool, Option("--detach", "-d", help="Print the build's ID at once, and go on in the background.")
+]
 
 
 def variables(pairs: Iterable[str] | None, files: Iterable[Path] | None) -> dict[str, str]:
@@ -106,8 +117,3 @@ def label_filter(texts: Iterable[str] | None) -> dict[str, str | None]:
 
 def labels_of(texts: Iterable[str] | None) -> dict[str, str]:
     return {key: value or "" for key, value in label_filter(texts).items()}
-
-
-def guest_command(words: list[str] | None) -> list[str]:
-    """Drop the `--` that may stand before a command."""
-    return words[1:] if words and words[0] == "--" else words or []

@@ -3,7 +3,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from aenv_cli.client import Client
+from aenv_cli.client.builds import Boot
 from aenv_cli.commands import options
+from aenv_cli.commands.build import announce
 from aenv_cli.commands.output import say
 from aenv_cli.commands.progress import showing_progress
 
@@ -17,16 +19,12 @@ def pull(
     mem: options.Memory = 0,
     disk_size: options.DiskSize = 0,
     init: options.Init = "",
-    start_cmd: Annotated[str, Option(metavar="COMMAND", help="Leave this running in the template.")] = "",
-    ready_cmd: Annotated[str, Option(metavar="COMMAND", help="Wait until this exits with 0.")] = "",
-    probe: Annotated[
-        int,
-        Option(metavar="PORT", min=0, max=65535, show_default=False, help="Wait until this port is open."),
-    ] = 0,
-    timeout: Annotated[
-        int, Option(metavar="SECONDS", min=1, help="How long to wait until it is ready.")
-    ] = 600,
+    start_cmd: options.StartCommand = "",
+    ready_cmd: options.ReadyCommand = "",
+    probe: options.Probe = 0,
+    timeout: options.ReadyTimeout = 600,
     eager: Annotated[bool, Option("--eager", help="Download everything now, not as it is read.")] = False,
+    detach: options.InBackground = False,
 ) -> None:
     """Make a template of an image, or fetch a pushed snapshot.
 
@@ -38,20 +36,12 @@ def pull(
     $ aenv pull nginx --start-cmd nginx --probe 80
     $ aenv pull s3://bucket/snaps/s1
     """
+    boot = Boot(cpus=cpu, memory_mb=mem, disk_mb=disk_size, init=init)
+    boot |= Boot(start_cmd=start_cmd, ready_cmd=ready_cmd, probe=probe, timeout=timeout)
     with Client() as client, showing_progress() as progress:
-        template = client.pull(
-            source,
-            name=name,
-            cpus=cpu,
-            memory_mb=mem,
-            disk_mb=disk_size,
-            init=init,
-            start_cmd=start_cmd,
-            ready_cmd=ready_cmd,
-            probe=probe,
-            timeout=timeout,
-            eager=eager,
-            progress=progress,
-        )
+        if detach:
+            announce(client.builds.start_pull(source, name=name, eager=eager, **boot))
+            return
+        template = client.pull(source, name=name, eager=eager, progress=progress, **boot)
     say(f"Pulled {source}: `aenv start {name or template.names[-1]}` starts it.")
     print(template.id)

@@ -1,7 +1,7 @@
 import signal
 from typing import Annotated, NoReturn
 
-from typer import Argument
+from typer import Argument, Option
 
 from aenv_cli.client import Client
 from aenv_cli.commands import options
@@ -35,13 +35,14 @@ def run(
     cpu: options.Cpus = 0,
     mem: options.Memory = 0,
     disk_size: options.DiskSize = 0,
+    _remove: Annotated[bool, Option("--rm", hidden=True)] = False,
     network: NetworkOption = Network.default,
     allow: Allow = None,
     deny: Deny = None,
 ) -> int:
     """Start a sandbox, run one command in it, and remove it.
 
-    Without COMMAND, the image's entrypoint and command run. Options go before TARGET. The exit status is
+    Without COMMAND, the image's entrypoint and command run. The exit status is
     the command's, 126 or 127 where it cannot run, and 125 where aenv itself failed.
 
     $ aenv run tiny -- uname -a
@@ -66,7 +67,6 @@ def run(
             )
         with sandbox:
             warn(sandbox.info.warnings)
-            argv = options.guest_command(command) or None
             return run_attached(
-                sandbox, argv, env={}, cwd=workdir, user=user, stdin=interactive, terminal=tty
+                sandbox, command or None, env={}, cwd=workdir, user=user, stdin=interactive, terminal=tty
             )

@@ -8,6 +8,7 @@ from typing import Annotated
 
 from typer import BadParameter, Option
 
+from aenv_cli.client.connection import require_linux
 from aenv_cli.client.daemon import taking_over
 from aenv_cli.commands.output import say, warn
 from aenv_cli.config import Home, Settings
@@ -30,12 +31,13 @@ def _key_file(home: Home) -> Path:
     return path
 
 
-def _announce(url: str, key_file: Path | None) -> None:
+def _announce(url: str, domain: str, key_file: Path | None) -> None:
     # The key itself stays out of the output, which often goes to a log.
     key = f'"$(cat {shlex.quote(str(key_file))})"' if key_file else '"$AENV_API_KEY"'
     say(f"Serving on {url}. For E2B's SDKs:")
     for name in ("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"):
         print(f"export {name}={shlex.quote(url)}")
+    print(f"export E2B_DOMAIN={shlex.quote(domain)}")
     print(f"export E2B_API_KEY={key}", flush=True)
 
 
@@ -46,6 +48,12 @@ def serve(
     store: Annotated[
         str, Option(metavar="URL", help="Where converted images and snapshots are shared.")
     ] = "",
+    etcd: Annotated[
+        list[str] | None, Option(metavar="URL", help="Join the cluster in this etcd. Commas separate endpoints.")
+    ] = None,
+    advertise: Annotated[
+        str, Option(metavar="URL", help="Where the cluster's other nodes reach this one.")
+    ] = "",
 ) -> None:
     """Serve the API on TCP, for E2B's SDKs and remote command lines.
 
@@ -55,27 +63,45 @@ def serve(
 
     $ aenv serve
     $ aenv serve --listen 0.0.0.0:8443 --tls-cert cert.pem --tls-key key.pem
+    $ aenv serve --listen 10.0.0.5:8000 --etcd http://10.0.0.2:2379 --store s3://sandboxes/prod
     """
     host, port = _address(listen)
     if bool(tls_cert) != bool(tls_key):
         raise BadParameter("--tls-cert and --tls-key go together")
+    if store and not store.lower().startswith(("s3://", "file:///")):
+        raise BadParameter(f"--store takes s3://BUCKET/PREFIX or file:///DIR, not {store!r}")
     home = Home.from_env()
     settings = Settings.load(home)
-    settings = dataclasses.replace(settings, store=store or settings.store)
+    endpoints = tuple(url.strip() for urls in etcd or () for url in urls.split(",") if url.strip())
+    settings = dataclasses.replace(
+        settings,
+        store=store or settings.store,
+        etcd=endpoints or settings.etcd,
+        advertise=advertise or settings.advertise,
+    )
+    if settings.etcd and not settings.store:
+        raise BadParameter("--etcd needs --store, where the cluster keeps its snapshots")
+    if advertise and not settings.etcd:
+        raise BadParameter("--advertise needs --etcd")
+    require_linux()
+    from aenv_cli.server import Listener, run_node
+
+    home.create()
+    key_file = None if settings.api_key else _key_file(home)
+    key = read_text(key_file).strip() if key_file else settings.api_key
+    if not re.fullmatch(r"e2b_[0-9a-f]+", key):
+        warn(["older E2B SDKs accept only a key that is e2b_ and hexadecimal digits"])
+    listener = Listener(host, port, key, tls_cert, tls_key)
+    listener.check()
     with ExitStack() as turn:
         turn.enter_context(taking_over(home))
-        from aenv_cli.server import Listener, run_node
-
-        key_file = None if settings.api_key else _key_file(home)
-        key = read_text(key_file).strip() if key_file else settings.api_key
-        if not re.fullmatch(r"e2b_[0-9a-f]+", key):
-            warn(["older E2B SDKs accept only a key that is e2b_ and hexadecimal digits"])
 
         def on_ready(bound: int) -> None:
             turn.close()
             shown = _WILDCARDS.get(host, host)
+            authority = f"[{shown}]:{bound}" if ":" in shown else f"{shown}:{bound}"
             _announce(
-                f"http{'s' * bool(tls_cert)}://{f'[{shown}]' if ':' in shown else shown}:{bound}", key_file
+                f"http{'s' * bool(tls_cert)}://{authority}", settings.domain or f"localhost:{bound}", key_file
             )
 
-        run_node(home, settings, Listener(host, port, key, tls_cert, tls_key), on_ready=on_ready)
+        run_node(home, settings, listener, on_ready=on_ready)

@@ -32,7 +32,7 @@ def print_snapshots(found: list[Snapshot], quiet: bool, output: Format | None, o
     elif wants_json(output):
         print_json([one.raw for one in found])
     else:
-        print(table(["ID", "NAME", origin, "SIZE", "ADDED", "CREATED"], map(row, found)))
+        print(table(["ID", "NAME", origin, "MACHINE", "ADDED", "CREATED"], map(row, found)))
 
 
 def ls(
@@ -64,9 +64,11 @@ def rm(
 ) -> int:
     """Remove snapshots.
 
-    Sandboxes and later snapshots that came from one are not affected.
+    Sandboxes and later snapshots that came from one are not affected. With a URL it removes a pushed
+    snapshot, whose layers `aenv gc --store` then frees.
 
     $ aenv snapshot rm deps-installed
+    $ aenv snapshot rm s3://bucket/snaps/s1
     """
     with Client() as client:
         return for_each(snapshots, client.remove_snapshot)

@@ -1,12 +1,13 @@
+import re
 from enum import StrEnum
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
-from aenv_cli.client import Client
+from aenv_cli.client import Client, Port
 from aenv_cli.commands import options
 from aenv_cli.commands.connect import enter
-from aenv_cli.commands.output import warn
+from aenv_cli.commands.output import say, warn
 from aenv_cli.commands.progress import showing_progress
 
 
@@ -15,7 +16,10 @@ class Network(StrEnum):
     none = "none"
 
 
-NetworkOption = Annotated[Network, Option("--network", help="With none, only what --allow names is reached.")]
+NetworkOption = Annotated[
+    Network,
+    Option("--network", metavar="default|none", help="With none, only what --allow names is reached."),
+]
 Allow = Annotated[
     list[str] | None, Option("--allow", metavar="HOST", help="Reach this address, CIDR range or domain.")
 ]
@@ -29,15 +33,34 @@ def has_internet(network: Network, allow: list[str] | None, deny: list[str] | No
     return network is Network.default and not (allow and not deny)
 
 
+def _port(text: str) -> Port:
+    pattern = r"(?:(?:(?:\[(.+)\]|([^:]+)):)?(\d{0,5}):)?(\d{1,5})(?:/tcp)?"
+    match = re.fullmatch(pattern, text.strip().lower(), re.ASCII)
+    if not match or not 0 < int(match[4]) <= 0xFFFF or int(match[3] or 0) > 0xFFFF:
+        raise BadParameter(f"-p takes TCP ports as [[ADDRESS:]HOST:]GUEST, not {text!r}")
+    address = match[1] or match[2] or "localhost"
+    return Port(int(match[4]), int(match[3] or 0), "127.0.0.1" if address == "localhost" else address)
+
+
 def start(
-    target: Annotated[
-        str, Argument(metavar="[TARGET]", show_default=False, help="A template, a snapshot or an image.")
-    ] = "",
+    target: Annotated[str, Argument(metavar="[TARGET]", help="A template, a snapshot or an image.")] = "",
     detach: Annotated[bool, Option("--detach", "-d", help="Print the ID, and open no shell.")] = False,
     name: options.Name = "",
     timeout: Annotated[
         int, Option(metavar="SECONDS", min=0, help="Pause it after this long; 0 is never.")
     ] = 300,
+    idle_pause: Annotated[
+        int | None, Option(metavar="SECONDS", min=0, help="Pause it when idle this long, until its next use.")
+    ] = None,
+    publish: Annotated[
+        list[str] | None,
+        Option(
+            "--publish",
+            "-p",
+            metavar="HOST:GUEST",
+            help="Forward a TCP port; on loopback, unless ADDRESS: leads.",
+        ),
+    ] = None,
     env: options.Env = None,
     env_file: options.EnvFile = None,
     label: options.Labels = None,
@@ -59,6 +82,7 @@ def start(
 
     $ aenv start ubuntu:22.04
     $ id=$(aenv start -d ubuntu --mem 2G -l task=42)
+    $ aenv start -d nginx -p 8080:80 --timeout 0 --idle-pause 60
     $ aenv start -d ubuntu --allow pypi.org --allow '*.pythonhosted.org'
     """
     with Client() as client:
@@ -74,6 +98,8 @@ def start(
                 disk_mb=disk_size,
                 init=init,
                 cold=cold,
+                idle_pause=idle_pause,
+                ports=[_port(text) for text in publish or ()],
                 secure=secure,
                 internet=has_internet(network, allow, deny),
                 allow=allow or (),
@@ -81,6 +107,8 @@ def start(
                 progress=progress,
             )
         warn(sandbox.info.warnings)
+        for port in sandbox.info.ports:
+            say(f"Port {port.guest} is published on {port.address}:{port.host}.")
         if detach:
             print(sandbox.id)
             return 0

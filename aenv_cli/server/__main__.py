@@ -5,12 +5,14 @@ It writes one line to standard output and closes it: `{}` once it listens, or an
 
 import contextlib
 import json
+import logging
 import os
 import sys
 
 from aenv_cli.config import Home, Settings
 from aenv_cli.errors import AenvError
 from aenv_cli.server.errors import error_body
+from aenv_cli.server.logs import Trimming
 from aenv_cli.server.serving import run_node
 
 
@@ -23,6 +25,7 @@ def _report(body: dict[str, object]) -> None:
 if __name__ == "__main__":
     try:
         home = Home.from_env()
+        logging.getLogger("aenv_cli").addHandler(Trimming(home.node_log))
         run_node(home, Settings.load(home), on_ready=lambda _: _report({}))
     except AenvError as error:
         _report(error_body(error))

@@ -16,7 +16,7 @@ import uvloop
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aenv_cli.config import Home, Settings
-from aenv_cli.errors import InvalidInput
+from aenv_cli.errors import Conflict, InvalidInput
 from aenv_cli.files import socket_address
 from aenv_cli.runtime.node import Node
 from aenv_cli.server.app import create_app
@@ -45,6 +45,21 @@ class Listener:
     certificate: Path | None = None
     private_key: Path | None = None
 
+    def url(self, bound_port: int) -> str:
+        host = socket.getfqdn() if self.host in ("0.0.0.0", "::") else self.host
+        return f"http{'s' * bool(self.certificate)}://{f'[{host}]' if ':' in host else host}:{bound_port}"
+
+    def check(self) -> None:
+        """Find a mistake before another node is asked to make way."""
+        _listen_on_tcp(self).close()
+        try:
+            if self.certificate:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.certificate, self.private_key)
+        except OSError as error:
+            raise InvalidInput(
+                f"cannot load the TLS certificate and key: {error.strerror}", hint="give both as PEM files"
+            ) from None
+
 
 def run_node(
     home: Home,
@@ -63,11 +78,24 @@ async def _serve(
 ) -> None:
     async with contextlib.AsyncExitStack() as stack:
         tcp = stack.enter_context(_listen_on_tcp(listener)) if listener else None
+        if home.cluster_file.exists() and not (settings.etcd and listener):
+            # On its own it could run a sandbox that another node has taken over.
+            raise Conflict(
+                f"{home.root} is the home of a cluster's node, which does not run",
+                hint=f"start it with `aenv serve --etcd`; deleting {home.cluster_file} takes it out for good",
+            )
         node = await stack.enter_async_context(Node.open(home, settings))
         service = Service(node, listener.api_key if listener else "")
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, service.stopping.set)
         app = create_app(service)
+        if settings.etcd and listener and tcp:
+            from aenv_cli.cluster import Cluster
+            from aenv_cli.server.gateway import Gateway
+
+            url = settings.advertise or listener.url(tcp.getsockname()[1])
+            service.cluster = await stack.enter_async_context(Cluster.join(node, url))
+            app = Gateway(app, service.cluster, service.api_key)
         servers = [(_Server(_marked_local(app), service), stack.enter_context(_listen_on_unix(home.socket)))]
         if listener and tcp:
             servers.append((_Server(app, service, listener), tcp))
@@ -102,12 +130,7 @@ class _Server(uvicorn.Server):
             ssl_certfile=listener.certificate if listener else None,
             ssl_keyfile=listener.private_key if listener else None,
         )
-        try:
-            config.load()
-        except (OSError, ssl.SSLError) as error:
-            raise InvalidInput(
-                f"cannot load the TLS certificate and key: {error.strerror}", hint="give both as PEM files"
-            ) from None
+        config.load()
         super().__init__(config)
         self._stopping = service.stopping
 

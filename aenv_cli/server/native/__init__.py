@@ -1,7 +1,20 @@
 """The routes of our own, under /aenv/v1, which the command line and the Python API use."""
 
-from aenv_cli.server.native import commands, node, sandboxes, snapshots
+from aenv_cli.server.native import (
+    builds,
+    cluster,
+    commands,
+    files,
+    fsck,
+    insight,
+    node,
+    sandboxes,
+    snapshots,
+    space,
+)
 
-routers = [module.router for module in (commands, sandboxes, snapshots, node)]
+routers = [
+    module.router for module in (commands, sandboxes, files, insight, snapshots, builds, space, fsck, node, cluster)
+]
 
 __all__ = ["routers"]

@@ -2,7 +2,9 @@
 
 import asyncio
 import signal
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from stat import S_ISREG
 from typing import Annotated
 
@@ -18,7 +20,7 @@ from aenv_cli.runtime.records import new_id
 from aenv_cli.runtime.sandboxes import not_running
 from aenv_cli.server.context import Service, service_of
 from aenv_cli.server.errors import error_response
-from aenv_cli.server.native.routing import Body, Reference, native_router
+from aenv_cli.server.native.routing import Body, SandboxId, native_router
 from aenv_cli.server.native.streams import Stream, Streamed
 
 router = native_router()
@@ -55,22 +57,28 @@ class Size(Body):
 
 
 @router.post("/sandbox/exec")
-async def run_command(sandbox: Reference, body: Exec, request: Request) -> Response:
+async def run_command(sandbox: SandboxId, body: Exec, request: Request) -> Response:
     """Stream an event with the `commandID`, the output, and a result with the `status`."""
     service = service_of(request)
-    node = service.node
 
     async def work(stream: Stream) -> object:
-        async with node.sandboxes.guest(sandbox, wake=True, attend=True) as guest:
-            try:
-                return await _run(service, guest, body, stream)
-            except GuestUnresponsive as error:
-                raise await why_gone(node, guest.sandbox_id, error) from None
+        async with attended(service.node, sandbox) as guest:
+            return await _run(service, guest, body, stream)
 
     return Streamed(work)
 
 
-async def why_gone(node: Node, sandbox_id: str, error: AenvError) -> AenvError:
+@asynccontextmanager
+async def attended(node: Node, sandbox_id: str) -> AsyncIterator[Guest]:
+    """Wake a sandbox, and keep it from timing out."""
+    async with node.sandboxes.guest(sandbox_id, wake=True, attend=True) as guest:
+        try:
+            yield guest
+        except GuestUnresponsive as error:
+            raise await _why_gone(node, sandbox_id, error) from None
+
+
+async def _why_gone(node: Node, sandbox_id: str, error: AenvError) -> AenvError:
     """Name what ended the link to a guest."""
     try:
         async with node.fleet.locked(sandbox_id) as sandbox:
@@ -121,7 +129,9 @@ async def _run(service: Service, guest: Guest, body: Exec, stream: Stream) -> ob
         stdin=body.stdin,
         pty=body.terminal,
     )
-    command_id = new_id()
+    if body.detach:  # Nobody is left to watch the clock but the guest.
+        command = replace(command, lifetime=body.timeout or 0)
+    command_id = f"{guest.sandbox_id}-{new_id()}"  # A cluster's gateway finds the node by it.
     started = {"commandID": command_id, "sandboxID": guest.sandbox_id, "pid": 0}
     try:
         process = await guest.agent.spawn(command)

@@ -1,16 +1,19 @@
 """What these routes share. Names may hold slashes, so they come in the query and never in the path."""
 
-from typing import Annotated
+import difflib
+from collections.abc import Iterable
+from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Depends, Query, Request
 from pydantic import ConfigDict
 
-from aenv_cli.errors import NodeStopping
+from aenv_cli.errors import AenvError, NodeStopping, NotFound
 from aenv_cli.runtime.node import Node
-from aenv_cli.runtime.records import Sandbox
-from aenv_cli.server.context import api_router, service_of
-from aenv_cli.server.views import Detail, Text, Wire, detail_of
+from aenv_cli.runtime.records import Sandbox, Snapshot
+from aenv_cli.server.context import NodeDep, api_router, service_of
+from aenv_cli.server.views import Detail, Listed, Text, Wire, detail_of, listed_of
 
+Failure = TypeVar("Failure", bound=AenvError)
 Reference = Annotated[Text, Query(description="A name, an ID or a unique prefix of the ID.")]
 
 
@@ -32,6 +35,68 @@ def native_router(*, while_draining: bool = False) -> APIRouter:
     return router
 
 
-def describe(node: Node, sandbox: Sandbox) -> Detail:
-    last = node.snapshots.get(sandbox.snapshot_id)
-    return detail_of(sandbox, last, node.settings.domain, show_crashed=True)
+def suggesting(error: Failure, reference: str, names: Iterable[str]) -> Failure:
+    by_lower_case = {name.lower(): name for name in names if name != reference}
+    if close := difflib.get_close_matches(reference.lower(), by_lower_case, n=1):
+        error.hint = f"did you mean {by_lower_case[close[0]]!r}?"
+    return error
+
+
+def find_sandbox(node: Node, reference: str) -> Sandbox:
+    try:
+        return node.sandboxes.find(reference)
+    except NotFound as error:
+        raise suggesting(error, reference, node.catalog.sandboxes.all_names()) from None
+
+
+def find_snapshot(node: Node, reference: str) -> Snapshot:
+    try:
+        return node.snapshots.find(reference)
+    except NotFound as error:
+        raise suggesting(error, reference, node.catalog.snapshots.all_names()) from None
+
+
+async def _sandbox_id(sandbox: Reference, node: NodeDep) -> str:
+    return find_sandbox(node, sandbox).id
+
+
+# From the query's `sandbox`.
+SandboxId = Annotated[str, Depends(_sandbox_id)]
+
+
+class Port(Wire):
+    address: str = "127.0.0.1"
+    host_port: int = 0
+    guest_port: int
+
+
+class Row(Listed):
+    # Paused for being idle. It counts as running, since any use wakes it.
+    idle: bool
+    ports: list[Port]
+
+
+class Described(Detail, Row):
+    pass
+
+
+def shown_state(sandbox: Sandbox) -> str:
+    return "running" if sandbox.is_live else sandbox.state
+
+
+def _with_our_fields(view: Listed, sandbox: Sandbox) -> dict[str, object]:
+    ports = [port.model_dump() for port in sandbox.options.ports]
+    ours = {"state": shown_state(sandbox), "idle": sandbox.dozing, "ports": ports}
+    return view.model_dump(exclude_unset=True) | ours
+
+
+def row_of(sandbox: Sandbox) -> Row:
+    return Row.model_validate(_with_our_fields(listed_of(sandbox), sandbox))
+
+
+def describe(node: Node, sandbox: Sandbox) -> Described:
+    if closed := node.ports.closed(sandbox):
+        taken = [f"port {port.host_port} is not published: another program has it" for port in closed]
+        sandbox = sandbox.but(warnings=(*sandbox.warnings, *taken))
+    detail = detail_of(sandbox, node.snapshots.get(sandbox.snapshot_id), node.settings.domain)
+    return Described.model_validate(_with_our_fields(detail, sandbox))

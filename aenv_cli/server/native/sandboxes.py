@@ -1,26 +1,43 @@
 """A sandbox's life. Unlike E2B's routes these show crashes, take names, and allow a pause to be repeated."""
 
+from ipaddress import IPv4Address
 from typing import Annotated, Literal
 
 from fastapi import Query, Request, Response
-from pydantic import Field
+from pydantic import Field, IPvAnyAddress
 
-from aenv_cli.errors import AenvError, InvalidInput
+from aenv_cli.errors import AenvError, Forbidden, InvalidInput, NotFound, RemoteError
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.progress import Progress
 from aenv_cli.runtime.deadlines import deadline_in
 from aenv_cli.runtime.network import EgressRules
 from aenv_cli.runtime.node import Node
-from aenv_cli.runtime.records import Sandbox, SandboxOptions, Snapshot, check_name
+from aenv_cli.runtime.records import PublishedPort, Sandbox, SandboxOptions, Snapshot, check_name
 from aenv_cli.runtime.templates import Shape
-from aenv_cli.server.context import NodeDep, access_for
+from aenv_cli.server.context import NodeDep, access_for, is_local, service_of
 from aenv_cli.server.control.lifecycle import SecondsOrZero
+from aenv_cli.server.control.paging import NextToken
 from aenv_cli.server.errors import error_body
-from aenv_cli.server.native.routing import Body, Reference, describe, native_router
+from aenv_cli.server.native.routing import (
+    Body,
+    Described,
+    Row,
+    SandboxId,
+    describe,
+    find_snapshot,
+    native_router,
+    row_of,
+    shown_state,
+    suggesting,
+)
 from aenv_cli.server.native.streams import jsonable, with_progress
-from aenv_cli.server.views import Detail, Listed, SnapshotInfo, Text, Variables, info_of, listed_of
+from aenv_cli.server.rows import LONG_PAGE, sandbox_page
+from aenv_cli.server.views import SnapshotInfo, Text, Variables, info_of
 
 router = native_router()
+
+PORT_LIMIT = 64
+_FIRST_UNPRIVILEGED_PORT = 1024
 
 
 class Sized(Body):
@@ -35,6 +52,13 @@ class Sized(Body):
         return Shape(self.cpu_count, self.memory_mb, self.disk_size_mb, self.init)
 
 
+class Publish(Body):
+    address: IPvAnyAddress = IPv4Address("127.0.0.1")
+    # 0 takes a free one.
+    host_port: int = Field(default=0, ge=0, le=0xFFFF)
+    guest_port: int = Field(ge=1, le=0xFFFF)
+
+
 class Start(Sized):
     target: Text = ""
     name: Text = ""
@@ -43,12 +67,14 @@ class Start(Sized):
     on_timeout: Literal["pause", "kill"] = "pause"
     env_vars: Variables = Field(default_factory=dict)
     metadata: dict[Text, Text] = Field(default_factory=dict)
+    idle_pause: SecondsOrZero | None = None
+    ports: list[Publish] = Field(default_factory=list, max_length=PORT_LIMIT)
     secure: bool = False
     internet: bool = True
     allow_out: list[Text] = Field(default_factory=list)
     deny_out: list[Text] = Field(default_factory=list)
 
-    def options(self) -> SandboxOptions:
+    def options(self, idle_pause: int) -> SandboxOptions:
         egress = EgressRules.parse(self.allow_out, self.deny_out, self.internet)
         lists = {"allowOut": self.allow_out, "denyOut": self.deny_out}
         shown = {"network": lists, "allowInternetAccess": self.internet}
@@ -56,6 +82,7 @@ class Start(Sized):
             {
                 **self.model_dump(include={"name", "timeout", "on_timeout", "metadata", "secure"}),
                 "env": self.env_vars,
+                "idle_pause": idle_pause if self.idle_pause is None else self.idle_pause,
                 "egress": egress,
                 "extra": shown if egress != EgressRules() else {},
             }
@@ -92,21 +119,46 @@ class Rollback(Body):
 @router.post("/sandboxes")
 async def start(body: Start, node: NodeDep, request: Request) -> Response:
     """Stream the progress of a pull, if the target needs one, and then the sandbox."""
-    access, options, shape = access_for(request, body.access), body.options(), body.shape
+    access, shape = access_for(request, body.access), body.shape
+    options = body.options(node.settings.idle_pause)
     if body.name:  # Before a pull that may take minutes.
         check_name(body.name)
         node.catalog.sandboxes.check_name_is_free(body.name)
+    if not is_local(request.scope) and any(
+        0 < port.host_port < _FIRST_UNPRIVILEGED_PORT for port in body.ports
+    ):
+        raise Forbidden(
+            f"a remote caller cannot publish on a port below {_FIRST_UNPRIVILEGED_PORT}",
+            hint="choose a higher one",
+        )
 
-    async def work(progress: Progress) -> Detail:
-        template = None
-        if body.cold:
-            snapshot = await node.templates.cold(_disk_of(node, body.target), shape, access, progress)
-        else:
-            template = await node.templates.resolve(body.target, access, progress, pull=True)
-            snapshot = await node.templates.warm(template, shape)
-        return describe(node, await node.sandboxes.start(snapshot, options, template=template))
+    async def work(progress: Progress) -> Described:
+        with node.ports.reserving(
+            PublishedPort(**port.model_dump(mode="json")) for port in body.ports
+        ) as ports:
+            template = None
+            if body.cold:
+                snapshot = await node.templates.cold(_disk_of(node, body.target), shape, access, progress)
+            else:
+                template = await _template(node, body.target, access, progress)
+                snapshot = await node.templates.warm(template, shape)
+            published = options.model_copy(update={"ports": ports})
+            return describe(node, await node.sandboxes.start(snapshot, published, template=template))
 
     return with_progress(work)
+
+
+async def _template(node: Node, target: str, access: Access, progress: Progress) -> Snapshot:
+    try:
+        return await node.templates.resolve(target, access, progress, pull=True)
+    except (NotFound, RemoteError, InvalidInput) as error:
+        if any(mark in target for mark in "/:@"):
+            raise
+        if not isinstance(error, NotFound):
+            error = type(error)(f"no template or snapshot {target!r}, and {error}", hint=error.hint)
+        if node.catalog.sandboxes.find(target):
+            error.hint = f"{target!r} is a sandbox: `aenv resume` wakes it, and `aenv fork` copies it"
+        raise suggesting(error, target, ["tiny", *node.catalog.snapshots.all_names()]) from None
 
 
 def _disk_of(node: Node, target: str) -> str | Snapshot:
@@ -129,40 +181,42 @@ def _has_labels(sandbox: Sandbox, labels: list[str]) -> bool:
 
 @router.get("/sandboxes")
 async def list_sandboxes(
-    node: NodeDep,
+    request: Request,
+    response: Response,
+    next_token: NextToken = "",
     state: Literal["running", "paused", "crashed"] | None = None,
     label: Annotated[list[str] | None, Query(description="KEY or KEY=VALUE; all must match.")] = None,
-) -> list[Listed]:
-    table = node.catalog.sandboxes
-    rows = [
-        row
-        for row in (table.by_start([state]) if state else table.by_start())
-        if _has_labels(row, label or [])
-    ]
+) -> list[Row]:
+    def keep(row: Sandbox) -> bool:
+        return state in (None, shown_state(row)) and _has_labels(row, label or [])
+
+    rows = await sandbox_page(request, response, keep, limit=LONG_PAGE, token=next_token)
     rows.sort(key=lambda row: row.created_at, reverse=True)
-    return [listed_of(row, show_crashed=True) for row in rows]
+    return [row_of(row) for row in rows]
 
 
 @router.get("/sandbox")
-async def get(sandbox: Reference, node: NodeDep) -> Detail:
+async def get(sandbox: SandboxId, node: NodeDep) -> Described:
     return describe(node, node.sandboxes.find(sandbox))
 
 
 @router.delete("/sandbox", status_code=204)
-async def remove(sandbox: Reference, node: NodeDep) -> None:
+async def remove(sandbox: SandboxId, node: NodeDep) -> None:
     await node.sandboxes.remove(sandbox)
 
 
 @router.post("/sandbox/pause")
-async def pause(sandbox: Reference, body: Pause, node: NodeDep) -> Detail:
+async def pause(sandbox: SandboxId, body: Pause, node: NodeDep, request: Request) -> Described:
     await node.sandboxes.pause(sandbox)
     if body.sync:
         await node.janitor.flush()
+        if cluster := service_of(request).cluster:
+            await cluster.ledger.make_durable(sandbox)
     return describe(node, node.sandboxes.find(sandbox))
 
 
 @router.post("/sandbox/resume")
-async def resume(sandbox: Reference, body: Resume, node: NodeDep) -> Detail:
+async def resume(sandbox: SandboxId, body: Resume, node: NodeDep) -> Described:
     record, resumed = await node.sandboxes.resume(sandbox, timeout=body.timeout, cold=body.cold)
     if body.cold and not resumed:
         raise InvalidInput(f"sandbox {record.id} is running", hint="pause it before a cold resume")
@@ -172,13 +226,13 @@ async def resume(sandbox: Reference, body: Resume, node: NodeDep) -> Detail:
 
 
 @router.post("/sandbox/timeout")
-async def set_timeout(sandbox: Reference, body: Timeout, node: NodeDep) -> Detail:
+async def set_timeout(sandbox: SandboxId, body: Timeout, node: NodeDep) -> Described:
     """0 is never."""
     return describe(node, await node.sandboxes.set_deadline(sandbox, deadline_in(body.timeout)))
 
 
 @router.post("/sandbox/fork")
-async def fork(sandbox: Reference, body: Fork, node: NodeDep) -> list[dict[str, object]]:
+async def fork(sandbox: SandboxId, body: Fork, node: NodeDep) -> list[dict[str, object]]:
     """Each item holds a `sandbox` or an `error`."""
     return [
         {"error": error_body(child)}
@@ -189,7 +243,7 @@ async def fork(sandbox: Reference, body: Fork, node: NodeDep) -> list[dict[str, 
 
 
 @router.post("/sandbox/snapshot")
-async def snapshot(sandbox: Reference, body: NewSnapshot, node: NodeDep) -> SnapshotInfo:
+async def snapshot(sandbox: SandboxId, body: NewSnapshot, node: NodeDep) -> SnapshotInfo:
     saved = await node.sandboxes.snapshot(sandbox, name=body.name)
     if body.sync:
         await node.janitor.flush()
@@ -197,5 +251,5 @@ async def snapshot(sandbox: Reference, body: NewSnapshot, node: NodeDep) -> Snap
 
 
 @router.post("/sandbox/rollback")
-async def rollback(sandbox: Reference, body: Rollback, node: NodeDep) -> Detail:
-    return describe(node, await node.sandboxes.rollback(sandbox, body.snapshot))
+async def rollback(sandbox: SandboxId, body: Rollback, node: NodeDep) -> Described:
+    return describe(node, await node.sandboxes.rollback(sandbox, find_snapshot(node, body.snapshot).id))

@@ -15,7 +15,7 @@ from aenv_cli.registry.session import check_login
 from aenv_cli.runtime.records import SnapshotKind
 from aenv_cli.runtime.templates import Readiness, Recipe
 from aenv_cli.server.context import NodeDep, access_for
-from aenv_cli.server.native.routing import Body, Reference, native_router
+from aenv_cli.server.native.routing import Body, Reference, find_snapshot, native_router
 from aenv_cli.server.native.sandboxes import Sized
 from aenv_cli.server.native.streams import with_progress
 from aenv_cli.server.views import SnapshotInfo, Text, info_of
@@ -33,9 +33,16 @@ class Pull(Sized):
     timeout: int = Field(default=600, ge=1, lt=1 << 31)
     eager: bool = False
 
+    @property
+    def recipe(self) -> Recipe:
+        readiness = Readiness(self.probe, self.timeout)
+        return Recipe(self.source, self.shape, self.start_cmd, self.ready_cmd, readiness, self.eager)
+
 
 class Push(Body):
     destination: Text
+    prefetch: bool = True
+    prefetch_cmd: Text = ""
     access: Access = Access()
 
 
@@ -49,12 +56,10 @@ class Login(Body):
 @router.post("/snapshots/pull")
 async def pull(body: Pull, node: NodeDep, request: Request) -> Response:
     """Stream the progress, and then the template."""
-    readiness = Readiness(body.probe, body.timeout)
-    recipe = Recipe(body.source, body.shape, body.start_cmd, body.ready_cmd, readiness, body.eager)
     name, access = body.name or default_name(body.source), access_for(request, body.access)
 
     async def work(progress: Progress) -> SnapshotInfo:
-        return info_of(await node.templates.pull(recipe, name, access, progress))
+        return info_of(await node.templates.pull(body.recipe, name, access, progress))
 
     return with_progress(work)
 
@@ -62,10 +67,17 @@ async def pull(body: Pull, node: NodeDep, request: Request) -> Response:
 @router.post("/snapshot/push")
 async def push(snapshot: Reference, body: Push, node: NodeDep, request: Request) -> Response:
     """Stream the progress, and then what was uploaded."""
-    found, access = node.snapshots.find(snapshot), access_for(request, body.access)
+    found, access = find_snapshot(node, snapshot), access_for(request, body.access)
 
     async def work(progress: Progress) -> object:
-        result = await node.transfers.push(found, body.destination, access, progress)
+        result = await node.transfers.push(
+            found,
+            body.destination,
+            access,
+            progress,
+            with_prefetch=body.prefetch,
+            prefetch_cmd=body.prefetch_cmd,
+        )
         return {to_camel(key): value for key, value in asdict(result).items()}
 
     return with_progress(work)
@@ -81,11 +93,12 @@ async def list_snapshots(
 
 @router.get("/snapshot")
 async def get(snapshot: Reference, node: NodeDep) -> SnapshotInfo:
-    return info_of(node.snapshots.find(snapshot))
+    return info_of(find_snapshot(node, snapshot))
 
 
 @router.delete("/snapshot", status_code=204)
 async def remove(snapshot: Reference, node: NodeDep) -> None:
+    find_snapshot(node, snapshot)
     node.snapshots.remove(snapshot)
 
 
