@@ -8,6 +8,7 @@ from pathlib import Path
 from aenv_cli.errors import AenvError, CorruptData, Incompatible, NoSpace
 from aenv_cli.files import sync_path
 from aenv_cli.runtime.catalog.reserve import Reserve
+from aenv_cli.runtime.catalog.builds import BuildTable
 from aenv_cli.runtime.catalog.sandboxes import SandboxTable
 from aenv_cli.runtime.catalog.schema import MIGRATIONS
 from aenv_cli.runtime.catalog.snapshots import SnapshotTable
@@ -30,6 +31,7 @@ class Catalog:
         self._reserve.after_opening()
         self.snapshots = SnapshotTable(self.db)
         self.sandboxes = SandboxTable(self.db)
+        self.builds = BuildTable(self.db)
 
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:

@@ -56,4 +56,30 @@ MIGRATIONS = [
     );
     CREATE INDEX events_by_sandbox ON events (sandbox);
     """,
+    """
+    CREATE TABLE builds (
+        id TEXT PRIMARY KEY,
+        template TEXT NOT NULL,
+        name TEXT NOT NULL,
+        status TEXT NOT NULL,
+        snapshot TEXT NOT NULL,
+        log TEXT NOT NULL,
+        created REAL NOT NULL,
+        record TEXT NOT NULL
+    );
+    CREATE INDEX builds_by_template ON builds (template);
+    CREATE INDEX builds_by_name ON builds (name);
+    CREATE INDEX builds_by_snapshot ON builds (snapshot);
+    CREATE INDEX builds_by_log ON builds (log);
+
+    CREATE TABLE build_logs (
+        log TEXT NOT NULL,
+        number INTEGER NOT NULL,
+        time REAL NOT NULL,
+        level TEXT NOT NULL,
+        step TEXT NOT NULL,
+        message TEXT NOT NULL,
+        PRIMARY KEY (log, number)
+    ) WITHOUT ROWID;
+    """,
 ]

@@ -1,7 +1,7 @@
 """The catalog's snapshots, their names and the layers that they need."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 
 from aenv_cli.registry.manifest import Manifest
@@ -19,6 +19,8 @@ _PAGE = 100
 class SnapshotTable:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
+        # Told of each snapshot that users come to see or cease to, or whose names change.
+        self.on_change: Callable[[str], None] = lambda snapshot_id: None
 
     def add(
         self,
@@ -49,6 +51,8 @@ class SnapshotTable:
             ),
         )
         self._add_layers(manifest)
+        if snapshot.kind in ("template", "snapshot"):
+            self.on_change(manifest.id)
 
     def rewrite(self, manifest: Manifest) -> None:
         """Replace a manifest by one that describes the same state, as after a merge of its layers."""
@@ -88,6 +92,21 @@ class SnapshotTable:
     def get(self, snapshot_id: str) -> Snapshot | None:
         return self._first("id = ?", snapshot_id)
 
+    def exists(self, snapshot_id: str) -> bool:
+        return bool(self._column("SELECT id FROM snapshots WHERE id = ?", snapshot_id))
+
+    def visible_ids(self) -> list[str]:
+        return self._column(f"SELECT id FROM snapshots WHERE {_VISIBLE}")
+
+    def ids_by_name(self) -> dict[str, str]:
+        return dict(self._db.execute("SELECT name, snapshot FROM names"))
+
+    def cache_key(self, snapshot_id: str) -> str | None:
+        return next(iter(self._column("SELECT cache_key FROM snapshots WHERE id = ?", snapshot_id)), None)
+
+    def set_cache_key(self, snapshot_id: str, key: str) -> None:
+        self._db.execute("UPDATE snapshots SET cache_key = ? WHERE id = ?", (key, snapshot_id))
+
     def named(self, name: str) -> Snapshot | None:
         return self._first("id = (SELECT snapshot FROM names WHERE name = ?)", name)
 
@@ -103,8 +122,14 @@ class SnapshotTable:
     def cached(self, key: str) -> Snapshot | None:
         return self._first("cache_key = ?", key)
 
+    def release_key(self, key: str) -> None:
+        self._db.execute("UPDATE snapshots SET cache_key = NULL WHERE cache_key = ?", (key,))
+
     def pulled_from(self, source: str) -> Snapshot | None:
         return self._first(f"source = ? AND source != '' AND +{_VISIBLE} ORDER BY created DESC", source)
+
+    def names_under(self, prefix: str) -> list[str]:
+        return self._column("SELECT name FROM names WHERE name >= ?1 AND name < ?1 || x'ff'", prefix)
 
     def all_names(self) -> list[str]:
         return self._column("SELECT name FROM names ORDER BY name")
@@ -123,18 +148,22 @@ class SnapshotTable:
 
     def set_name(self, name: str, snapshot_id: str) -> None:
         self._db.execute("REPLACE INTO names VALUES (?, ?)", (name, snapshot_id))
+        self.on_change(snapshot_id)
 
     def remove_name(self, name: str) -> None:
-        self._db.execute("DELETE FROM names WHERE name = ?", (name,))
+        for snapshot_id in self._column("DELETE FROM names WHERE name = ? RETURNING snapshot", name):
+            self.on_change(snapshot_id)
 
     def reveal(self, snapshot_id: str, kind: SnapshotKind, source: str) -> None:
         self._db.execute(
             "UPDATE snapshots SET kind = ?, source = ? WHERE id = ?", (kind, source, snapshot_id)
         )
+        self.on_change(snapshot_id)
 
     def hide(self, snapshot_id: str) -> list[str]:
         """Make a snapshot, and those cached for it, internal. Return their IDs."""
         self._db.execute("DELETE FROM names WHERE snapshot = ?", (snapshot_id,))
+        self.on_change(snapshot_id)
         change = "UPDATE snapshots SET kind = 'internal', cache_key = NULL, owner = NULL"
         return self._column(f"{change} WHERE id = ?1 OR owner = ?1 RETURNING id", snapshot_id)
 

@@ -12,7 +12,8 @@ PACKAGES = (
 )
 CONFIG = ImageConfig(env={"LANG": "C.UTF-8"}, user="user", workdir="/home/user", cmd=("/bin/bash",))
 # It runs before the snapshot is taken, so every sandbox finds these programs in the page cache.
-READY_CMD = "bash -lc 'python3 -c \"import json, os\" && git --version && ls -l && sudo true'"
+# Templates that are built on this one inherit it, and may lack any of them.
+READY_CMD = "bash -lc 'python3 -c \"import json, os\"; git --version; ls -l; sudo -n true'; true"
 
 # Every command of an E2B SDK is a login shell, so its files start no program and leave PATH alone.
 # With `fqdn`, sudo asks DNS for the sandbox's own name.

@@ -1,5 +1,6 @@
 """A root file system of the host's own distribution, made by mmdebstrap from the host's apt sources."""
 
+import hashlib
 import io
 import os
 import platform
@@ -9,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from aenv_cli.errors import MissingDependency
-from aenv_cli.runtime.boot.packages import run_tool
+from aenv_cli.runtime.boot.packages import cached, run_tool
 
 _HINT = "run `sudo apt-get update && sudo apt-get install mmdebstrap uidmap`"
 _KEYRINGS = {
@@ -78,10 +79,17 @@ def _address(uri: str) -> str:
     return next(entry.split()[0] for entry in entries if entry.strip() and not entry.startswith("#"))
 
 
-def write_layer(target: Path, files: Mapping[str, bytes], modes: Mapping[str, int] = {}) -> None:
-    """Write a tar of files that belong to root. Its bytes depend on nothing else, so it converts once."""
-    with tarfile.open(target, "w") as archive:
-        for name, data in files.items():
-            entry = tarfile.TarInfo(name)
-            entry.mode, entry.size = modes.get(name, 0o644), len(data)
-            archive.addfile(entry, io.BytesIO(data))
+def layer_of(files: Mapping[str, bytes]) -> Path:
+    """Return a cached tar of files that belong to root."""
+
+    def write(folder: Path) -> None:
+        with tarfile.open(folder / "layer.tar", "w") as archive:
+            for name, data in files.items():
+                entry = tarfile.TarInfo(name)
+                entry.size = len(data)
+                archive.addfile(entry, io.BytesIO(data))
+
+    return (
+        cached(f"templates/files-{hashlib.sha256(repr(files).encode()).hexdigest()[:16]}", write)
+        / "layer.tar"
+    )

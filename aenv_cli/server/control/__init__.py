@@ -8,12 +8,23 @@ from aenv_cli.server.control import (
     snapshots,
     telemetry,
     templates,
+    templates_builds,
     unsupported,
 )
 
 routers = [
     module.router
-    for module in (creation, telemetry, listing, lifecycle, snapshots, templates, nodes, unsupported)
+    for module in (
+        creation,
+        telemetry,
+        listing,
+        lifecycle,
+        snapshots,
+        templates_builds,
+        templates,
+        nodes,
+        unsupported,
+    )
 ]
 
 __all__ = ["routers"]

@@ -1,0 +1,124 @@
+"""A build's context. Only what a COPY or an ADD can name, and .dockerignore lets through, is sent."""
+
+import hashlib
+import os
+import posixpath
+import tarfile
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import IO, Self
+
+from e2b_dockerfile_utils import PatternMatcher, ShellLex, parse_heredoc
+
+from aenv_cli.dockerfile import Dockerfile, flags_of, parse_dockerfile
+from aenv_cli.errors import InvalidInput
+from aenv_cli.files import read_text
+
+_USUAL_NAMES = ("Dockerfile", "dockerfile", "Containerfile")
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    folder: Path
+    text: str
+    parsed: Dockerfile
+    ignored: PatternMatcher
+
+    @classmethod
+    def find(cls, path: Path, dockerfile: Path | None) -> Self:
+        if not path.is_dir():
+            if dockerfile:
+                raise InvalidInput(f"{path} is not a folder", hint="with -f, give the folder to copy from")
+            path, dockerfile = path.parent, path
+        dockerfile = dockerfile or next(
+            (path / name for name in _USUAL_NAMES if (path / name).exists()), None
+        )
+        if dockerfile is None:
+            raise InvalidInput(f"{path} holds no Dockerfile", hint="name one with -f")
+        text = read_text(dockerfile)
+        lists = [one for one in (Path(f"{dockerfile}.dockerignore"), path / ".dockerignore") if one.exists()]
+        try:
+            ignored = PatternMatcher(read_text(lists[0]).split("\n") if lists else [])
+        except ValueError as error:
+            raise InvalidInput(f"{lists[0]}: {error}", hint="correct the pattern") from None
+        return cls(path, text, parse_dockerfile(text), ignored)
+
+    def images(self, arguments: Mapping[str, str]) -> list[str]:
+        """Name what the build may pull, so that a remote server is lent those logins only."""
+        known: dict[str, str] = {}
+        lexer, images = ShellLex(self.parsed.escape, env=known, skip_unset_env=False), []
+        words = [stage.start.args[0] for stage in self.parsed.stages]
+        words += [flags_of(one).get("from", "") for stage in self.parsed.stages for one in stage.instructions]
+        with suppress(ValueError):  # The node reports it, with its line.
+            for word in (word for instruction in self.parsed.arguments for word in instruction.args):
+                name, _, default = word.partition("=")
+                known[name] = arguments.get(name) or lexer.process_word(default)
+            images = [lexer.process_word(word) for word in words if word]
+        return images
+
+    def _patterns(self) -> Iterator[list[str]]:
+        """Yield the parts of each source, up to the first that only the node can know."""
+        for instruction in (one for stage in self.parsed.stages for one in stage.instructions):
+            if instruction.name in ("COPY", "ADD") and "from" not in flags_of(instruction):
+                for word in instruction.args[:-1]:
+                    if not word.startswith(("http://", "https://")) and not parse_heredoc(word):
+                        unknown = [word.index(mark) for mark in f"$'\"{self.parsed.escape}" if mark in word]
+                        known = posixpath.dirname(word[: min(unknown)]) if unknown else word
+                        yield [part for part in posixpath.normpath(f"/{known}").split("/") if part]
+
+    def _paths(self) -> list[str]:
+        found: set[str] = set()
+
+        def visit(folder: str, patterns: list[list[str]]) -> None:
+            with os.scandir(self.folder / folder) as entries:
+                for entry in entries:
+                    path = posixpath.join(folder, entry.name)
+                    rests = [parts[1:] for parts in patterns if not parts or _fits(entry.name, parts[0])]
+                    is_ignored = bool(rests) and self.ignored.matches(path)
+                    if rests and not is_ignored:
+                        found.add(path)
+                        # A link that a source names is followed, so what it leads to is needed too.
+                        if entry.is_symlink() and any(patterns) and path not in followed:
+                            followed.add(path)
+                            target = posixpath.normpath(posixpath.join("/", folder, os.readlink(entry)))
+                            waiting.append([part for part in target.split("/") if part])
+                    if (
+                        rests
+                        and entry.is_dir(follow_symlinks=False)
+                        and (not is_ignored or self.ignored.may_match_under(path))
+                    ):
+                        visit(path, rests)
+
+        followed: set[str] = set()
+        waiting = list(self._patterns())
+        while waiting:
+            patterns, waiting = waiting, []
+            visit("", patterns)
+        return sorted(found)
+
+    @contextmanager
+    def packed(self) -> Iterator[tuple[str, IO[bytes]]]:
+        """Yield a tar and its hash, which is empty if there is nothing to send."""
+        with tempfile.TemporaryFile() as file:
+            try:
+                paths = self._paths()
+                with tarfile.open(fileobj=file, mode="w") as tar:
+                    for path in paths:
+                        tar.add(self.folder / path, path, recursive=False)
+            except OSError as error:
+                raise InvalidInput(
+                    f"cannot pack {error.filename or self.folder}: {error.strerror or error}",
+                    hint="list it in .dockerignore if the build does not need it",
+                ) from None
+            file.seek(0)
+            key = hashlib.file_digest(file, "sha256").hexdigest() if paths else ""
+            file.seek(0)
+            yield key, file
+
+
+def _fits(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern.replace("[^", "[!"))

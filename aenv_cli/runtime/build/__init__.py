@@ -1,0 +1,9 @@
+"""Building templates from Dockerfiles and from the steps of E2B's SDKs, with one engine and one cache."""
+
+from aenv_cli.runtime.build.dockerfile import DockerfilePlan
+from aenv_cli.runtime.build.sdk import SdkPlan, SdkStep
+from aenv_cli.runtime.build.service import Builds, PullPlan
+from aenv_cli.runtime.build.uploads import Uploads
+from aenv_cli.runtime.build.workshop import Supplies
+
+__all__ = ["Builds", "DockerfilePlan", "PullPlan", "SdkPlan", "SdkStep", "Supplies", "Uploads"]

@@ -1,0 +1,150 @@
+"""What one build works with: where its stages begin, the files that it was sent, and its last boot."""
+
+import asyncio
+import hashlib
+import re
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
+
+from aenv_cli.errors import CorruptData, InvalidInput
+from aenv_cli.registry.access import Access
+from aenv_cli.registry.convert import empty_disk
+from aenv_cli.registry.manifest import Manifest
+from aenv_cli.registry.progress import Progress
+from aenv_cli.runtime.build.archive import Archive
+from aenv_cli.runtime.build.log import BuildLog
+from aenv_cli.runtime.build.stage import Stage, StepCache
+from aenv_cli.runtime.build.uploads import Uploads
+from aenv_cli.runtime.catalog import Catalog
+from aenv_cli.runtime.fleet import Fleet
+from aenv_cli.runtime.host import Host
+from aenv_cli.runtime.instance import Capture
+from aenv_cli.runtime.janitor import Janitor
+from aenv_cli.runtime.records import Snapshot, new_id, now
+from aenv_cli.runtime.snapshots import Snapshots, derive
+from aenv_cli.runtime.tasks import in_thread
+from aenv_cli.runtime.templates import Readiness, Shape, Templates
+from aenv_cli.runtime.templates.baking import bake
+from aenv_cli.runtime.transfers import Transfers
+
+
+@dataclass(frozen=True)
+class Supplies:
+    """The parts of the node that builds use."""
+
+    catalog: Catalog
+    janitor: Janitor
+    snapshots: Snapshots
+    fleet: Fleet
+    transfers: Transfers
+    templates: Templates
+    uploads: Uploads
+    step_locks: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
+
+
+class Workshop:
+    """All that it hands out lasts until `resources` is closed."""
+
+    def __init__(
+        self,
+        supplies: Supplies,
+        host: Host,
+        resources: AsyncExitStack,
+        log: BuildLog,
+        access: Access,
+        template_id: str,
+    ) -> None:
+        self.templates = supplies.templates
+        self.log = log
+        self.access = access
+        self._supplies = supplies
+        self._host = host
+        self._resources = resources
+        self._template_id = template_id
+        self._lease = resources.enter_context(host.layers.lease())
+        self._cache = StepCache(supplies.catalog, supplies.snapshots, self._lease, supplies.step_locks)
+        self._uploads: dict[str, Archive] = {}
+
+    async def base(self, source: str, shape: Shape, *, pull: bool = True) -> Manifest:
+        """Return the disk and the settings of a template that has exactly this name, else of an image."""
+        target: Snapshot | str = source
+        if self.templates.knows(source) or not pull:
+            found = await self.templates.resolve(source, self.access, self.log.progress, pull=False)
+            self.log.say(f"Using template {found.label}, made from {found.manifest.image or 'scratch'}")
+            target = await self._supplies.transfers.synced(found)
+        elif source == "scratch":
+            return await self._scratch(shape)
+        elif re.fullmatch("[0-9a-f]*", source):
+            target = f"{source}:latest"  # It could be taken for the beginning of an ID.
+        manifest = (await self.templates.cold(target, shape, self.access, self.log.progress)).manifest
+        self._lease.hold_all(manifest.layers)
+        return manifest
+
+    async def _scratch(self, shape: Shape) -> Manifest:
+        settings = self._host.settings
+        return Manifest(
+            id=new_id(),
+            created=now(),
+            cpus=shape.cpus or self._host.default_cpus,
+            memory_mb=shape.memory_mb or settings.memory_mb,
+            init=shape.init,
+            disk=await in_thread(
+                lambda _: empty_disk(self._lease, (shape.disk_mb or settings.disk_mb) << 20)
+            ),
+        )
+
+    @asynccontextmanager
+    async def stage(self, start: Manifest, *, force: bool = False) -> AsyncIterator[Stage]:
+        stage = Stage(self._host, self._cache, self.log, start, force=force)
+        try:
+            yield stage
+        finally:
+            await stage.stop_machine()
+
+    async def archive(self, fill: Callable[[Archive, Progress], None]) -> Archive:
+        """Return a tree of files that `fill` has put together, in a thread."""
+        archive = Archive(self._supplies.uploads.folder)
+        self._resources.callback(archive.close)
+        await in_thread(lambda progress: fill(archive, progress))
+        return archive
+
+    async def upload(self, key: str) -> Archive:
+        uploads = self._supplies.uploads
+
+        def fill(archive: Archive, progress: Progress) -> None:
+            with open(uploads.path(key), "rb") as file:
+                archive.add_tar(file, progress)
+
+        if key not in self._uploads:
+            if not uploads.has(key):
+                raise InvalidInput(f"the files with the hash {key} were never uploaded", hint="build again")
+            try:
+                self._uploads[key] = await self.archive(fill)
+            except CorruptData:
+                uploads.discard(key)  # Else no client would send it again.
+                raise
+        return self._uploads[key]
+
+    async def finish(self, built: Manifest, readiness: Readiness, *, force: bool) -> Snapshot:
+        """Boot the disk afresh, so that only what the start command leaves running is in the template."""
+        self.log.step = "finalize"
+        supplies, manifest = self._supplies, derive(built)
+        described = manifest.model_dump_json(exclude={"id", "created"})
+        facts = f"{self._template_id} {self._host.vmm.platform!r} {readiness.port} {described}"
+        key = hashlib.sha256(facts.encode()).hexdigest()
+        if not force and (found := supplies.catalog.snapshots.cached(key)):
+            self.log.say("CACHED The template is as it was")
+            self._resources.enter_context(supplies.janitor.pinning(found.id))
+            return found
+
+        def commit(capture: Capture) -> None:
+            snapshot = Snapshot(manifest=capture.manifest, kind="internal", size=capture.size)
+            self._resources.enter_context(supplies.janitor.pinning(snapshot.id))
+            with supplies.catalog.transaction():
+                supplies.catalog.snapshots.release_key(key)
+                supplies.snapshots.add(snapshot, cache_key=key)
+
+        self.log.say("Booting the template" + (", and running its start command" if built.start_cmd else ""))
+        return supplies.snapshots.get((await bake(self._host, manifest, readiness, commit)).id)

@@ -1,0 +1,203 @@
+"""The routes that the template builder of E2B's SDKs calls, in the order in which it calls them."""
+
+import hashlib
+import hmac
+import time
+from datetime import datetime
+from typing import Annotated, Literal
+
+from fastapi import Query, Request, Response
+from pydantic import Field
+
+from aenv_cli.errors import Forbidden, InvalidInput, NotFound, Unsupported
+from aenv_cli.registry.access import Access, RegistryLogin
+from aenv_cli.registry.reference import parse_image
+from aenv_cli.runtime.build import SdkPlan, SdkStep
+from aenv_cli.runtime.build.sdk import StepType
+from aenv_cli.runtime.build.uploads import UPLOAD_LIMIT
+from aenv_cli.runtime.catalog.builds import Build, BuildStatus, Level
+from aenv_cli.runtime.node import Node
+from aenv_cli.runtime.templates import Shape
+from aenv_cli.server.auth import SIGNED_PREFIX, same_secret
+from aenv_cli.server.context import NodeDep, access_for, api_router, limited
+from aenv_cli.server.control.references import local_reference, name_and_tag
+from aenv_cli.server.control.templates_views import Family
+from aenv_cli.server.views import Text, Wire
+
+router = api_router("templates")
+
+LINK_SECONDS = 3600
+STEP_LIMIT = 1000
+LOG_PAGE = 100
+_UPLOADS = f"{SIGNED_PREFIX}build-files/"
+
+
+class NewBuild(Wire):
+    name: Text | None = None
+    alias: Text | None = None
+    tags: list[Text] | None = None
+    cpu_count: int | None = None
+    memory_mb: int | None = None
+
+
+class Reserved(Wire):
+    template_id: str
+    build_id: str
+    public: bool
+    names: list[str]
+    aliases: list[str]
+    tags: list[str]
+
+
+class UploadLink(Wire):
+    present: bool
+    url: str
+
+
+class Step(Wire):
+    type: StepType
+    args: list[Text] = []
+    force: bool | None = None
+    files_hash: Text | None = None
+
+
+class ImageRegistry(Wire):
+    type: Literal["registry", "aws", "gcp"]
+    username: Text = ""
+    password: Text = ""
+    service_account_json: Text = ""
+
+    def login(self) -> RegistryLogin:
+        if self.type == "aws":
+            raise Unsupported(
+                "aenv does not sign in to ECR with access keys",
+                hint="give the username AWS and, as the password, what `aws ecr get-login-password` prints",
+            )
+        if self.type == "gcp":
+            return RegistryLogin(username="_json_key", password=self.service_account_json)
+        return RegistryLogin(username=self.username, password=self.password)
+
+
+class BuildStart(Wire):
+    from_image: Text | None = None
+    from_template: Text | None = None
+    from_image_registry: ImageRegistry | None = None
+    force: bool | None = None
+    steps: Annotated[list[Step], Field(max_length=STEP_LIMIT)] | None = None
+    start_cmd: Text | None = None
+    ready_cmd: Text | None = None
+
+
+class LogEntry(Wire):
+    timestamp: datetime
+    level: Level
+    step: str
+    message: str
+
+
+class Reason(Wire):
+    message: str
+    step: str
+
+
+class BuildState(Wire):
+    template_id: str
+    build_id: str
+    status: BuildStatus
+    logs: list[str]
+    log_entries: list[LogEntry]
+    reason: Reason | None = None
+
+
+@router.post("/v3/templates", status_code=202)
+async def reserve(body: NewBuild, node: NodeDep) -> Reserved:
+    shape = Shape(body.cpu_count or 0, body.memory_mb or 0)
+    build = node.builds.reserve(body.name or body.alias or "", body.tags or (), shape)
+    return Reserved(
+        template_id=build.template_id,
+        build_id=build.id,
+        public=False,
+        names=[build.name],
+        aliases=[build.name],
+        tags=list(build.tags),
+    )
+
+
+def _signature(node: Node, key: str, expires: int) -> str:
+    return hmac.new(node.builds.uploads.secret, f"{key} {expires}".encode(), hashlib.sha256).hexdigest()
+
+
+@router.get("/templates/{reference:path}/files/{key}", status_code=201)
+async def upload_link(reference: str, key: str, node: NodeDep, request: Request) -> UploadLink:
+    Family.find(node, reference)
+    present, expires = node.builds.uploads.has(key), int(time.time()) + LINK_SECONDS
+    scheme = "https" if request.headers.get("x-forwarded-proto") == "https" else request.url.scheme
+    query = f"expires={expires}&signature={_signature(node, key, expires)}"
+    return UploadLink(present=present, url=f"{scheme}://{request.url.netloc}{_UPLOADS}{key}?{query}")
+
+
+@router.put(_UPLOADS + "{key}", status_code=204)
+async def upload(key: str, node: NodeDep, request: Request, expires: int = 0, signature: str = "") -> None:
+    """Take a tar, which may be compressed."""
+    if not same_secret(signature, _signature(node, key, expires)) or expires < time.time():
+        raise Forbidden("the upload link is wrong, or has expired", hint="ask for a new one")
+    await node.builds.uploads.receive(key, limited(request, UPLOAD_LIMIT).stream())
+
+
+def _find_build(node: Node, reference: str, build_id: str) -> Build:
+    name, _ = name_and_tag(node, reference)
+    build = node.catalog.builds.get(build_id)
+    for candidate in [build] if build and build.name == name else Family.named(node, name).builds:
+        if candidate.id == build_id:
+            return candidate
+    raise NotFound(f"build {build_id!r} of template {reference!r} was not found")
+
+
+@router.post("/v2/templates/{reference:path}/builds/{build_id}", status_code=202)
+async def start(reference: str, build_id: str, body: BuildStart, node: NodeDep, request: Request) -> Response:
+    build = _find_build(node, reference, build_id)
+    if bool(body.from_image) == bool(body.from_template):
+        raise InvalidInput("a build needs either fromImage or fromTemplate")
+    logins = {}
+    if body.from_image and body.from_image_registry:
+        logins[parse_image(body.from_image).host] = body.from_image_registry.login()
+    plan = SdkPlan(
+        source=body.from_image or local_reference(node, body.from_template or ""),
+        from_template=not body.from_image,
+        steps=tuple(
+            SdkStep(one.type, tuple(one.args), bool(one.force), one.files_hash or "")
+            for one in body.steps or ()
+        ),
+        shape=Shape(build.cpus, build.memory_mb),
+        force=bool(body.force),
+        start_cmd=body.start_cmd or "",
+        ready_cmd=body.ready_cmd or "",
+    )
+    node.builds.start(build.id, plan, access_for(request, Access(logins=logins)))
+    return Response(status_code=202)
+
+
+@router.get("/templates/{reference:path}/builds/{build_id}/status")
+async def status(
+    reference: str,
+    build_id: str,
+    node: NodeDep,
+    offset: Annotated[int, Query(alias="logsOffset", ge=0, lt=1 << 31)] = 0,
+    limit: Annotated[int, Query(ge=0, le=LOG_PAGE)] = LOG_PAGE,
+) -> BuildState:
+    build = _find_build(node, reference, build_id)
+    lines = node.builds.lines(build, offset, limit)
+    state = BuildState(
+        template_id=build.template_id,
+        build_id=build.id,
+        status=build.status,
+        logs=[line.message for line in lines],
+        log_entries=[
+            LogEntry(timestamp=time, level=level, step=step, message=text)
+            for time, level, step, text in lines
+        ],
+    )
+    if build.status == "error":
+        hint = f" ({build.hint})" if build.hint else ""
+        state.reason = Reason(message=build.error + hint, step=build.failed_step)
+    return state

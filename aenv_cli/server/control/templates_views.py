@@ -1,0 +1,152 @@
+"""Templates and their builds in E2B's shapes."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Self
+
+from aenv_cli.errors import NotFound
+from aenv_cli.runtime.build.names import DEFAULT_TAG, split_tag
+from aenv_cli.runtime.catalog.builds import Build, BuildStatus
+from aenv_cli.runtime.node import Node
+from aenv_cli.runtime.records import Snapshot
+from aenv_cli.runtime.templates.builtin import BUILTINS
+from aenv_cli.server.control.references import build_id_of, name_and_tag, tags_of, template_id_of
+from aenv_cli.server.views import ENVD_VERSION, Wire
+
+
+class BuildSummary(Wire):
+    build_id: str
+    status: BuildStatus
+    created_at: datetime
+    updated_at: datetime
+    cpu_count: int
+    memory_mb: int
+    disk_size_mb: int
+    envd_version: str
+    tags: list[str]
+
+
+class TemplateInfo(Wire):
+    """The fields of all the routes that describe a template."""
+
+    template_id: str
+    build_id: str
+    build_status: BuildStatus
+    build_count: int
+    names: list[str]
+    aliases: list[str]
+    cpu_count: int
+    memory_mb: int
+    disk_size_mb: int
+    envd_version: str
+    created_at: datetime
+    updated_at: datetime
+    public: bool
+    is_default: bool
+    created_by: None
+    last_spawned_at: None
+    spawn_count: int
+    default_build: BuildSummary | None = None
+    builds: list[BuildSummary] | None = None
+
+
+@dataclass(frozen=True)
+class Family:
+    """What E2B calls a template: a name with its tags and its builds."""
+
+    name: str
+    tags: dict[str, Snapshot]
+    # Newest first. What was pulled or taken counts as one build.
+    builds: list[Build]
+
+    @classmethod
+    def named(cls, node: Node, name: str) -> Self:
+        tags, builds = tags_of(node, name), node.catalog.builds.of_name(name)
+        made = {build.snapshot_id for build in builds}
+        others = {snapshot.id: snapshot for snapshot in tags.values() if snapshot.id not in made}
+        builds += [_as_build(node, name, snapshot) for snapshot in others.values()]
+        return cls(name, tags, sorted(builds, key=lambda build: (build.created_at, build.id), reverse=True))
+
+    @classmethod
+    def find(cls, node: Node, reference: str) -> Self:
+        family = cls.named(node, name_and_tag(node, reference)[0])
+        if not family.builds:
+            raise not_found(reference)
+        return family
+
+    @classmethod
+    def of(cls, node: Node, snapshot: Snapshot) -> Self:
+        build = node.catalog.builds.that_made(snapshot.id)
+        is_tagged = build and any(split_tag(name)[0] == build.name for name in snapshot.names)
+        return cls.named(node, build.name if build and is_tagged else snapshot.id)
+
+    @property
+    def current(self) -> Snapshot | None:
+        """What the default tag stands for, else the newest of the tags."""
+        newest = max(self.tags.values(), key=lambda snapshot: snapshot.manifest.created, default=None)
+        return self.tags.get(DEFAULT_TAG, newest)
+
+    def summary(self, build: Build) -> BuildSummary:
+        held = {tag: snapshot for tag, snapshot in self.tags.items() if snapshot.id == build.snapshot_id}
+        return BuildSummary(
+            build_id=build.id,
+            status=build.status,
+            created_at=build.created_at,
+            updated_at=build.updated_at,
+            cpu_count=build.cpus,
+            memory_mb=build.memory_mb,
+            disk_size_mb=max((snapshot.manifest.disk.size >> 20 for snapshot in held.values()), default=0),
+            envd_version=ENVD_VERSION,
+            tags=list(held),
+        )
+
+    @property
+    def main_build(self) -> Build:
+        current = self.current
+        return next((one for one in self.builds if current and one.snapshot_id == current.id), self.builds[0])
+
+    def info(self) -> TemplateInfo:
+        current, summary = self.current, self.summary(self.main_build)
+        names = [] if not current else list(current.names) if self.name == current.id else [self.name]
+        info = TemplateInfo(
+            template_id=self.main_build.template_id,
+            build_id=summary.build_id,
+            build_status=summary.status,
+            build_count=len(self.builds),
+            names=names,
+            aliases=names,
+            cpu_count=summary.cpu_count,
+            memory_mb=summary.memory_mb,
+            disk_size_mb=summary.disk_size_mb,
+            envd_version=ENVD_VERSION,
+            created_at=self.builds[-1].created_at,
+            updated_at=self.builds[0].updated_at,
+            public=False,
+            is_default=any(name in BUILTINS for name in names),
+            created_by=None,
+            last_spawned_at=None,
+            spawn_count=0,
+        )
+        if DEFAULT_TAG in self.tags:
+            info.default_build = summary
+        return info
+
+
+def not_found(reference: str) -> NotFound:
+    return NotFound(f"template '{reference}' not found", hint="`aenv template ls` lists the templates")
+
+
+def _as_build(node: Node, name: str, snapshot: Snapshot) -> Build:
+    manifest = snapshot.manifest
+    return Build(
+        id=build_id_of(node, snapshot),
+        template_id=template_id_of(node, snapshot),
+        name=name,
+        tags=(),
+        status="ready",
+        created_at=manifest.created,
+        updated_at=manifest.created,
+        cpus=manifest.cpus,
+        memory_mb=manifest.memory_mb,
+        snapshot_id=snapshot.id,
+    )
