@@ -52,6 +52,7 @@ class Eviction:
         self._merger = merger
         self._transfers = transfers
         self._templates = templates
+        self.evicts_templates = True
         self._last_started: dict[str, datetime] = {}
         self._making_room = asyncio.Lock()
         self._watcher = in_background(self._watch(), "watch the free disk space")
@@ -88,7 +89,7 @@ class Eviction:
             await self._shrink_cache()
             templates = sorted(self._catalog.snapshots.newest_first(["template"]), key=self._last_use)
             # The newest is about to be used, and evicting it would only have it pulled again.
-            for listed in templates[:-1]:
+            for listed in templates[:-1] if self.evicts_templates else ():
                 template = self._shortfall() and self._catalog.snapshots.get(listed.id)
                 if template and self._is_unused(template) and self._templates.evict(template):
                     log.info("evicted template %s, which its next use pulls again", template.label)

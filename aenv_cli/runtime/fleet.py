@@ -46,6 +46,8 @@ class Fleet:
         self._snapshots = Snapshots(catalog, janitor)
         self.instances: dict[str, Instance] = {}
         self.listeners: list[Listener] = []
+        # Adds what a cluster knows of a sandbox to each record that is committed.
+        self.stamp: Callable[[Sandbox], Sandbox] = lambda sandbox: sandbox
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._host: Host | None = None
         self._host_lock = asyncio.Lock()
@@ -86,7 +88,7 @@ class Fleet:
 
     def commit(self, sandbox: Sandbox, event: str = "", adding: Snapshot | None = None) -> Sandbox:
         """Store a sandbox's record, together with the snapshot that it has just made."""
-        table = self._catalog.sandboxes
+        table, sandbox = self._catalog.sandboxes, self.stamp(sandbox)
         with self._catalog.transaction():
             before = table.get(sandbox.id)
             if adding:

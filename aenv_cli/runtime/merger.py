@@ -47,6 +47,7 @@ class Merger:
         self._catalog = catalog
         self._layers = layers
         self._fleet = fleet
+        self.spares_stored = True
         self._waiting: dict[str, None] = {}
         self._worker: asyncio.Task[object] | None = None
         janitor.on_settled.append(self.consider)
@@ -104,7 +105,10 @@ class Merger:
         return [run for run in own if len(run) > 1]
 
     def _is_own(self, layer: str) -> bool:
-        return not self._catalog.snapshots.template_has(layer) and not self._layers.copies(layer)
+        is_shared = (
+            self._layers.copies(layer) if self.spares_stored else not self._layers.path(layer).exists()
+        )
+        return not self._catalog.snapshots.template_has(layer) and not is_shared
 
     def _write(self, volume: Volume, run: Run, merged: str, report: Progress) -> Run:
         with ExitStack() as stack:

@@ -126,6 +126,10 @@ class Sandbox(Record):
     # The disks as the last crash left them. They are newer than the memory, so they serve a cold start only.
     salvage_id: str | None = None
     warnings: tuple[str, ...] = ()
+    # In a cluster: its node, its newest snapshot that is durable there, and when it last went back to one.
+    node: str = ""
+    stored_id: str = ""
+    recovery: str = ""
 
     @property
     def is_live(self) -> bool:

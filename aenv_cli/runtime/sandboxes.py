@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from datetime import datetime
 from functools import partial
 
@@ -54,6 +54,11 @@ class Sandboxes:
         self.spares = Spares()
         # May wait for room, or refuse.
         self.before_launch: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
+        # A cluster wraps each launch in checks of its own, and starts some of a fork's children elsewhere.
+        self.admit: Callable[[Sandbox, Snapshot], AbstractAsyncContextManager[None]] = lambda *_: (
+            nullcontext()
+        )
+        self.place_children = self.start_children
         fleet.listeners.append(self._follow)
 
     def find(self, reference: str) -> Sandbox:
@@ -93,11 +98,14 @@ class Sandboxes:
         """Put a new machine under a sandbox. A machine that it had goes only once the new one answers."""
         if self._stopping:
             raise NodeStopping("the node is stopping", hint="try again in a moment")
-        with (
-            self.starts.counting(),
-            self._janitor.pinning(snapshot.id),
-            step(f"start a machine for sandbox {sandbox.id}"),
-        ):
+        with self.starts.counting(), self._janitor.pinning(snapshot.id):
+            async with self.admit(sandbox, snapshot):
+                return await self._launch(sandbox, snapshot, event, label, timeout)
+
+    async def _launch(
+        self, sandbox: Sandbox, snapshot: Snapshot, event: str, label: str, timeout: int | None
+    ) -> Sandbox:
+        with step(f"start a machine for sandbox {sandbox.id}"):
             if sandbox.id not in self._fleet.instances:
                 await self.before_launch()
             host = await self._fleet.host()
@@ -126,7 +134,7 @@ class Sandboxes:
                 )
                 if sandbox.dozing and timeout is None:
                     running = running.but(started_at=sandbox.started_at, end_at=sandbox.end_at)
-                self._fleet.commit(running, event)
+                running = self._fleet.commit(running, event)
             except BaseException:
                 await instance.destroy()
                 raise
@@ -225,6 +233,13 @@ class Sandboxes:
             self._record_snapshot(sandbox, snapshot)
             return snapshot
 
+    @uninterruptible
+    async def checkpoint(self, reference: str) -> None:
+        """Give a running sandbox a newer snapshot to go back to."""
+        async with self._fleet.locked(reference) as sandbox:
+            if sandbox.state == "running":
+                await self._capture(sandbox, "internal", (), sync=False)
+
     async def _capture(
         self, sandbox: Sandbox, kind: SnapshotKind, names: tuple[str, ...], *, sync: bool, memory: bool = True
     ) -> Snapshot:
@@ -258,26 +273,26 @@ class Sandboxes:
             else:
                 snapshot = self._snapshots.get(parent.snapshot_id)
         options = parent.options.for_fork(timeout)
+        fresh = {"options": options, "forked_from": parent.id, "dozing": False, "recovery": ""}
+        children = [
+            _with_new_tokens(parent.but(id=new_id(), created_at=now(), **fresh)) for _ in range(count)
+        ]
+        with self._janitor.pinning(snapshot.id):
+            return await self.place_children(children, snapshot)
+
+    async def start_children(self, children: list[Sandbox], snapshot: Snapshot) -> list[Sandbox | AenvError]:
         turns = asyncio.Semaphore(2 * (os.cpu_count() or 1))
 
-        async def start_child() -> Sandbox | AenvError:
-            child = parent.but(
-                id=new_id(),
-                options=options,
-                forked_from=parent.id,
-                created_at=now(),
-                dozing=False,
-            )
+        async def start_child(child: Sandbox) -> Sandbox | AenvError:
             try:
                 async with turns:
                     return await self._run(
-                        _with_new_tokens(child), snapshot, f"forked from {parent.id}", parent.id
+                        child, snapshot, f"forked from {child.forked_from}", child.forked_from
                     )
             except AenvError as error:
                 return error
 
-        with self._janitor.pinning(snapshot.id):
-            return await asyncio.gather(*(start_child() for _ in range(count)))
+        return await asyncio.gather(*map(start_child, children))
 
     @uninterruptible
     async def rollback(self, reference: str, target: str) -> Sandbox:

@@ -6,7 +6,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aenv_cli.errors import Unauthorized
-from aenv_cli.server.context import is_local
+from aenv_cli.server.context import VOUCHED, is_local
 from aenv_cli.server.errors import error_response
 
 # URLs below it are handed out by routes that did check the key, and each carries its own signature.
@@ -24,7 +24,7 @@ def needs_key(path: str) -> bool:
 def has_key(scope: Scope, api_key: str) -> bool:
     headers = Headers(scope=scope)
     given = headers.get("x-api-key") or headers.get("authorization", "").removeprefix("Bearer ")
-    return is_local(scope) or same_secret(given, api_key)
+    return is_local(scope) or bool(scope.get(VOUCHED)) or same_secret(given, api_key)
 
 
 class RequireKey:

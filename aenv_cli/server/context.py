@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
@@ -20,8 +20,13 @@ from aenv_cli.server.idempotency import Idempotent
 from aenv_cli.server.prometheus import node_registry
 from aenv_cli.server.usage import Usage
 
+if TYPE_CHECKING:
+    from aenv_cli.cluster import Cluster
+
 BODY_LIMIT = 1 << 20
 LOCAL = "aenv.local"
+# Another node of the cluster has checked the caller's key.
+VOUCHED = "aenv.vouched"
 
 
 @dataclass
@@ -31,6 +36,7 @@ class Service:
     node: Node
     # Empty when there is no TCP listener.
     api_key: str = ""
+    cluster: "Cluster | None" = None
     creations: Idempotent[Sandbox] = field(default_factory=Idempotent)
     # The commands that callers are attached to, by the ID that their input and signals come under.
     commands: dict[str, Process] = field(default_factory=dict)

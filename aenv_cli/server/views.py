@@ -79,6 +79,11 @@ class Listed(Wire):
     parent_id: str | None = None
     forked_from: str | None = None
     crash_reason: str | None = None
+    # In a cluster: where it is, and that it went back to a snapshot when a node failed.
+    node_id: str | None = None
+    recovery: str | None = None
+    # Whether a paused one would survive a power cut, and in a cluster the loss of its node.
+    durable: bool | None = None
 
 
 class Detail(Listed):
@@ -88,7 +93,6 @@ class Detail(Listed):
     network: JsonValue = None
     lifecycle: Lifecycle | None = None
     pause_mode: Literal["full", "filesystem"] | None = None
-    durable: bool | None = None
     warnings: list[str] | None = None
 
 
@@ -114,6 +118,11 @@ def _present(**fields: object) -> dict[str, object]:
     return {key: value for key, value in fields.items() if value not in (None, "", [])}
 
 
+def shown_template_id(sandbox: Sandbox) -> str:
+    """To E2B's clients a built template has one ID, whichever of its builds a sandbox began from."""
+    return str(sandbox.options.extra.get("templateID") or sandbox.template_id)
+
+
 def connection_of(sandbox: Sandbox, domain: str) -> Connection:
     optional = _present(
         alias=sandbox.template_name,
@@ -122,7 +131,7 @@ def connection_of(sandbox: Sandbox, domain: str) -> Connection:
         domain=domain,
         warnings=list(sandbox.warnings),
     )
-    identity = {"template_id": sandbox.template_id, "sandbox_id": sandbox.id}
+    identity = {"template_id": shown_template_id(sandbox), "sandbox_id": sandbox.id}
     return Connection.model_validate(
         {**identity, "client_id": "aenv", "envd_version": ENVD_VERSION, **optional}
     )
@@ -135,7 +144,7 @@ def e2b_state(sandbox: Sandbox) -> Literal["running", "paused"]:
 
 def _listed_fields(sandbox: Sandbox, show_crashed: bool) -> dict[str, object]:
     return {
-        "template_id": sandbox.template_id,
+        "template_id": shown_template_id(sandbox),
         "sandbox_id": sandbox.id,
         "client_id": "aenv",
         "started_at": sandbox.started_at,
@@ -155,6 +164,11 @@ def _listed_fields(sandbox: Sandbox, show_crashed: bool) -> dict[str, object]:
         parent_id=sandbox.parent_id,
         forked_from=sandbox.forked_from,
         crash_reason=sandbox.crash_reason,
+        node_id=sandbox.node,
+        recovery=sandbox.recovery,
+        durable=sandbox.stored_id == sandbox.snapshot_id
+        if sandbox.node and sandbox.state == "paused"
+        else None,
     )
 
 
@@ -168,7 +182,8 @@ def detail_of(sandbox: Sandbox, last: Snapshot, domain: str, *, show_crashed: bo
     lifecycle = Lifecycle(
         on_timeout="kill" if options.on_timeout == "kill" else "pause", auto_resume=options.auto_resume
     )
-    paused = {"pause_mode": "full" if last.manifest.frozen else "filesystem", "durable": last.durable}
+    paused = {"pause_mode": "full" if last.manifest.frozen else "filesystem"}
+    durable = {} if sandbox.node else {"durable": last.durable}
     optional = _present(
         envd_access_token=sandbox.access_token,
         domain=domain,
@@ -176,7 +191,7 @@ def detail_of(sandbox: Sandbox, last: Snapshot, domain: str, *, show_crashed: bo
         network=options.extra.get("network"),
         lifecycle=lifecycle,
         warnings=list(sandbox.warnings),
-        **(paused if sandbox.state == "paused" and (show_crashed or not sandbox.dozing) else {}),
+        **(paused | durable if sandbox.state == "paused" and (show_crashed or not sandbox.dozing) else {}),
     )
     return Detail.model_validate(_listed_fields(sandbox, show_crashed) | optional)
 

@@ -1,7 +1,8 @@
 """From what a user names (an image, a template, a snapshot) to a snapshot that can be started."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -32,7 +33,7 @@ CPU_RANGE = (1, 32)
 MEMORY_MB_RANGE = (128, 1 << 20)
 DISK_MB_RANGE = (256, 4 << 20)
 DRIVE_LIMIT = 8
-_LAST_PULLED = "last_pulled"
+LAST_PULLED = "last_pulled"
 _EVICTED = "evicted:"
 
 
@@ -88,6 +89,8 @@ class Templates:
         self._fleet = fleet
         self._transfers = transfers
         self._work: SharedWork[Snapshot] = SharedWork()
+        # A cluster lets one node at a time make a source, so that the others find it made.
+        self.exclusively: Callable[[str], AbstractAsyncContextManager[None]] = lambda source: nullcontext()
 
     async def pull(
         self, recipe: Recipe, name: str, access: Access, progress: Progress = no_progress
@@ -107,7 +110,7 @@ class Templates:
             if name:
                 self._snapshots.name(snapshot.id, name)
                 self._catalog.delete_meta(_EVICTED + name)
-            self._catalog.set_meta(_LAST_PULLED, snapshot.id)
+            self._catalog.set_meta(LAST_PULLED, snapshot.id)
         return self._snapshots.get(snapshot.id)
 
     async def _obtain(self, recipe: Recipe, access: Access, progress: Progress) -> Snapshot:
@@ -115,7 +118,7 @@ class Templates:
             return await self._transfers.pull(recipe.source, access, eager=recipe.eager, progress=progress)
         # Callers with other credentials must each prove that they may read the image.
         key = (recipe, access.mirror, access.local_paths, repr(access.logins))
-        return await self._work.run(key, partial(self._make, recipe, access), progress)
+        return await self._work.run(key, partial(self._make_once, recipe, access), progress)
 
     async def resolve(
         self, target: str, access: Access, progress: Progress = no_progress, *, pull: bool
@@ -123,7 +126,7 @@ class Templates:
         """Find a template or a snapshot. One that is absent is made if it is built in, or with `pull`."""
         table = self._catalog.snapshots
         if not target:
-            last = table.find(self._catalog.get_meta(_LAST_PULLED) or "")
+            last = table.find(self._catalog.get_meta(LAST_PULLED) or "")
             return last or await self.resolve("tiny", access, progress, pull=pull)
         if found := table.find(target) or table.pulled_from(target):
             return found
@@ -162,6 +165,20 @@ class Templates:
                 self._catalog.set_meta(_EVICTED + name, _RECIPES.dump_json(recipe).decode())
             self._snapshots.discard(template.id)
         return True
+
+    async def _make_once(self, recipe: Recipe, access: Access, progress: Progress) -> Snapshot:
+        find = partial(self._catalog.snapshots.pulled_from, recipe.source)
+        earlier = find()
+        async with self.exclusively(recipe.source):
+            # Unlike an image's, a built-in's layers differ from host to host, so no cache would find it.
+            if (
+                recipe.source in BUILTINS
+                and recipe == Recipe(recipe.source)
+                and not earlier
+                and (made := find())
+            ):
+                return made
+            return await self._make(recipe, access, progress)
 
     async def _make(self, recipe: Recipe, access: Access, progress: Progress) -> Snapshot:
         host = await self._fleet.host()

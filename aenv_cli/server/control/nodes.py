@@ -6,13 +6,14 @@ import socket
 from collections.abc import Iterable
 
 import psutil
+from fastapi import Request
 
 from aenv_cli import __version__
 from aenv_cli.errors import NotFound
 from aenv_cli.runtime.node import Node
 from aenv_cli.runtime.records import Sandbox
 from aenv_cli.runtime.vmm.host import cpu_info
-from aenv_cli.server.context import NodeDep, api_router
+from aenv_cli.server.context import NodeDep, Service, api_router, service_of
 
 router = api_router("nodes")
 
@@ -33,7 +34,8 @@ def _disk(node: Node) -> dict[str, object]:
     return {**names, "usedBytes": usage.used, "totalBytes": usage.total}
 
 
-def describe(node: Node) -> dict[str, object]:
+def describe(service: Service) -> dict[str, object]:
+    node, cluster = service.node, service.cluster
     running, cpus, memory = _allocated(node.catalog.sandboxes.by_start(["running"]))
     paused, paused_cpus, paused_memory = _allocated(node.catalog.sandboxes.by_start(["paused"]))
     ram, cpu, starts = psutil.virtual_memory(), cpu_info(), node.sandboxes.starts
@@ -67,7 +69,7 @@ def describe(node: Node) -> dict[str, object]:
             "memoryTotalBytes": ram.total,
             "disks": [_disk(node)],
         },
-    }
+    } | (cluster.describe(cluster.session.member) if cluster else {})
 
 
 @router.get("/health", status_code=204)
@@ -76,13 +78,13 @@ async def health() -> None:
 
 
 @router.get("/nodes")
-async def list_nodes(node: NodeDep) -> list[dict[str, object]]:
-    return [describe(node)]
+async def list_nodes(request: Request) -> list[dict[str, object]]:
+    return [describe(service_of(request))]
 
 
 @router.get("/nodes/{node_id}")
-async def get_node(node_id: str, node: NodeDep) -> dict[str, object]:
+async def get_node(node_id: str, node: NodeDep, request: Request) -> dict[str, object]:
     if node_id != node.id:
         raise NotFound(f"no node {node_id!r}", hint="GET /nodes lists them")
     templates = [snapshot.id for snapshot in node.catalog.snapshots.newest_first(["template"])]
-    return describe(node) | {"cachedBuilds": templates}
+    return describe(service_of(request)) | {"cachedBuilds": templates}

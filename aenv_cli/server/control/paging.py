@@ -31,6 +31,9 @@ def cursor_of(token: str) -> Cursor | None:
 def page(rows: Iterable[T], limit: int, response: Response, position: Callable[[T], Cursor]) -> list[T]:
     taken = list(islice(rows, limit + 1))
     if len(taken) > limit:
-        time, row = position(taken[limit - 1])
-        response.headers["X-Next-Token"] = f"{time.timestamp()!r}_{row}"
+        set_next_token(response, position(taken[limit - 1]))
     return taken[:limit]
+
+
+def set_next_token(response: Response, last: Cursor) -> None:
+    response.headers["X-Next-Token"] = f"{last[0].timestamp()!r}_{last[1]}"

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from contextlib import suppress
+from typing import Protocol
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -14,11 +15,19 @@ from websockets.protocol import Event
 from websockets.uri import WebSocketURI
 
 from aenv_cli.errors import AenvError
-from aenv_cli.runtime.agent import PortClosed, PortStream
+from aenv_cli.runtime.agent import PortClosed
 from aenv_cli.server.traffic.forwarding import BadGateway, HeaderList, end_to_end, request_target
 
 MESSAGE_LIMIT = 16 << 20
 HANDSHAKE_SECONDS = 60
+
+
+class ByteStream(Protocol):
+    """A guest's port, or in a cluster a connection to another node."""
+
+    async def read(self) -> bytes: ...
+
+    async def write(self, data: bytes) -> None: ...
 
 
 def _passing(headers: HeaderList) -> HeaderList:
@@ -33,7 +42,7 @@ def _sendable(code: int) -> int:
 
 
 class _GuestSide:
-    def __init__(self, stream: PortStream, scope: Scope) -> None:
+    def __init__(self, stream: ByteStream, scope: Scope) -> None:
         self._stream = stream
         self._events: deque[Event] = deque()
         uri = WebSocketURI(False, "localhost", 80, request_target(scope).decode("latin-1"), "")
@@ -106,7 +115,7 @@ async def _to_client(guest: _GuestSide, send: Send) -> None:
 
 
 async def proxy_websocket(
-    stream: PortStream, headers: HeaderList, scope: Scope, receive: Receive, send: Send
+    stream: ByteStream, headers: HeaderList, scope: Scope, receive: Receive, send: Send
 ) -> None:
     await receive()  # The request to connect.
     guest = _GuestSide(stream, scope)

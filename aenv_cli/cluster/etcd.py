@@ -1,0 +1,198 @@
+"""etcd's v3 API through its own JSON gateway. docs/cluster.md says why no client library serves."""
+
+import asyncio
+import base64
+import ssl
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+
+from aenv_cli.config import Settings
+from aenv_cli.errors import Busy, InvalidInput, RemoteError
+
+Json = dict[str, Any]
+
+# etcd takes 128 operations in a transaction, unless it is told otherwise.
+BATCH = 100
+_CONNECTIONS = 16
+_UNAUTHENTICATED = 16
+# gRPC's codes for a request that is wrong in itself, which no retry mends.
+_REFUSALS = (3, 7, 8, _UNAUTHENTICATED)
+
+
+class EtcdAway(Busy):
+    """etcd did not answer. A write may have happened all the same, or may yet."""
+
+
+@dataclass(frozen=True)
+class Item:
+    key: str
+    value: bytes
+    # When it was last written.
+    revision: int
+    lease: int
+
+
+def _encode(data: str | bytes) -> str:
+    return base64.b64encode(data.encode(errors="replace") if isinstance(data, str) else data).decode()
+
+
+def _after(prefix: str) -> bytes:
+    return prefix.encode(errors="replace") + b"\xff"
+
+
+def check_url(url: str, what: str) -> str:
+    try:
+        parts = urlsplit(url)
+        is_plain = parts.hostname and parts.port != 0 and not (parts.path.strip("/") or parts.username)
+    except ValueError:
+        is_plain = False
+    if not is_plain or parts.scheme not in ("http", "https"):
+        raise InvalidInput(f"{what} is not a plain URL", hint="write it as http://HOST:PORT or https://…")
+    return f"{parts.scheme}://{parts.netloc}"
+
+
+def tls_context(authority: str, certificate: str = "", key: str = "") -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=authority or None)
+        if certificate:
+            context.load_cert_chain(certificate, key or None)
+    except OSError as error:
+        files = ", ".join(filter(None, (authority, certificate, key)))
+        raise InvalidInput(f"cannot load {files}: {error.strerror}", hint="give PEM files") from None
+    return context
+
+
+class Etcd:
+    """Every key is relative to the cluster's prefix, and every read is linearizable."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._urls = [check_url(url, "an etcd endpoint") for url in settings.etcd]
+        self._current = 0
+        self._prefix = settings.etcd_prefix.rstrip("/") + "/"
+        self._login = {"name": settings.etcd_user, "password": settings.etcd_password}
+        self._token = ""
+        # Short enough for a second endpoint to be tried before a lease is in danger.
+        self._timeout = min(5.0, settings.lease_seconds / 3)
+        # httpx's own queue for a connection costs time quadratic in its length.
+        self._turns = asyncio.Semaphore(_CONNECTIONS)
+        tls = tls_context(settings.etcd_ca, settings.etcd_cert, settings.etcd_key)
+        self._http = httpx.AsyncClient(verify=tls, trust_env=False, timeout=self._timeout)
+        self.keys_read = 0
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def _call(self, path: str, body: Json, *, repeatable: bool = True) -> Json:
+        async with self._turns:
+            for _ in self._urls:
+                index = self._current
+                try:
+                    return await self._call_at(self._urls[index], path, body)
+                except (httpx.HTTPError, ssl.SSLError, ValueError) as error:
+                    self._current = (index + 1) % len(self._urls)
+                    cause = f"{self._urls[index]}: {str(error) or 'no answer'}"
+                    if not repeatable and not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
+                        break
+        raise EtcdAway(f"cannot reach etcd at {cause}", hint="try again; check etcd if it lasts")
+
+    async def _call_at(self, url: str, path: str, body: Json) -> Json:
+        async def post(path: str, body: Json, token: str) -> Json:
+            headers = {"Authorization": token} if token else {}
+            response = await self._http.post(f"{url}/v3/{path}", json=body, headers=headers)
+            if 400 <= response.status_code < 500 and not response.text.startswith("{"):
+                return {"code": _REFUSALS[0], "message": response.text.strip()[:200]}
+            reply: Json = response.json()
+            # A streamed call nests its answer and its error.
+            nested = reply.get("result") or reply.get("error")
+            return nested if isinstance(nested, dict) else reply
+
+        reply: Json = {"code": _UNAUTHENTICATED}
+        if self._token or not self._login["name"]:
+            reply = await post(path, body, self._token)
+        # A token ends with a timeout, a restart of etcd or a change to its users.
+        if self._login["name"] and reply.get("code", reply.get("grpc_code")) in _REFUSALS:
+            reply = await post("auth/authenticate", self._login, "")
+            if "token" in reply:
+                self._token = reply["token"]
+                reply = await post(path, body, self._token)
+        if reply.get("code") in _REFUSALS:
+            raise RemoteError(
+                f"etcd at {url} refuses: {reply.get('message')}",
+                hint="check etcd_user and etcd_password, the user's role, and etcd's alarms",
+            )
+        if "header" not in reply:
+            raise ValueError(reply.get("message", "the answer is not etcd's"))
+        return reply
+
+    def _items(self, reply: Json) -> list[Item]:
+        rows = reply.get("kvs", ())
+        self.keys_read += len(rows)
+        return [
+            Item(
+                base64.b64decode(row["key"]).decode().removeprefix(self._prefix),
+                base64.b64decode(row.get("value", "")),
+                int(row["mod_revision"]),
+                int(row.get("lease", 0)),
+            )
+            for row in rows
+        ]
+
+    def key(self, key: str) -> Json:
+        return {"key": _encode(self._prefix + key)}
+
+    def under(self, prefix: str, *, after: str = "", limit: int = 0) -> Json:
+        start = self._prefix + (f"{after}\0" if after else prefix)
+        return {"key": _encode(start), "range_end": _encode(_after(self._prefix + prefix)), "limit": limit}
+
+    async def read(self, keys: Json) -> list[Item]:
+        return self._items(await self._call("kv/range", keys))
+
+    async def get(self, key: str) -> Item | None:
+        return next(iter(await self.read(self.key(key))), None)
+
+    async def read_all(self, *ranges: Json) -> list[list[Item]]:
+        """Read up to BATCH ranges as of one moment."""
+        reply = await self._call("kv/txn", {"success": [{"request_range": keys} for keys in ranges]})
+        return [self._items(one["response_range"]) for one in reply.get("responses", ())]
+
+    async def pages(self, prefix: str, *, after: str = "", size: int = BATCH) -> AsyncIterator[list[Item]]:
+        while page := await self.read(self.under(prefix, after=after, limit=size)):
+            yield page
+            if len(page) < size:
+                return
+            after = page[-1].key
+
+    def is_at(self, key: str, revision: int) -> Json:
+        """A condition: the key was last written at `revision`, or is absent if that is 0."""
+        return {**self.key(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision}
+
+    def holds(self, key: str, value: str) -> Json:
+        return {**self.key(key), "target": "VALUE", "result": "EQUAL", "value": _encode(value)}
+
+    def put(self, key: str, value: str = "", lease: int = 0) -> Json:
+        return {"request_put": {**self.key(key), "value": _encode(value), "lease": str(lease)}}
+
+    def delete(self, key: str) -> Json:
+        return {"request_delete_range": self.key(key)}
+
+    def when(self, condition: Json, *changes: Json) -> Json:
+        """Changes that are left out, without failing the others, unless the condition holds."""
+        return {"request_txn": {"compare": [condition], "success": changes}}
+
+    async def commit(self, changes: Sequence[Json], *, only_if: Sequence[Json] = ()) -> int:
+        """Make all the changes and return their revision, or 0 if a condition does not hold."""
+        reply = await self._call("kv/txn", {"compare": only_if, "success": changes}, repeatable=False)
+        return int(reply["header"]["revision"]) if reply.get("succeeded") else 0
+
+    async def grant(self, seconds: int) -> int:
+        return int((await self._call("lease/grant", {"TTL": seconds}))["ID"])
+
+    async def keep_alive(self, lease: int) -> None:
+        await self._call("lease/keepalive", {"ID": str(lease)})
+
+    async def revoke(self, lease: int) -> None:
+        await self._call("kv/lease/revoke", {"ID": str(lease)})

@@ -1,0 +1,133 @@
+"""This node's roots in the store.
+
+A node has a root of its own for each snapshot that it has uploaded or reads lazily. So no node depends on
+what another deletes, and the roots of one that died keep its sandboxes until others have taken them over.
+"""
+
+import asyncio
+import json
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from weakref import WeakValueDictionary
+
+from aenv_cli.cluster.layout import Charter, Stored
+from aenv_cli.errors import NotFound
+from aenv_cli.registry.objects import open_store
+from aenv_cli.registry.stores import layout, pull_snapshot
+from aenv_cli.runtime.node import Node
+from aenv_cli.runtime.records import Snapshot
+from aenv_cli.runtime.tasks import in_thread, step
+from aenv_cli.runtime.transfers import NODE_ACCESS
+
+_TRANSFERS = 4
+SHARED = "shared"
+
+
+def root_name(charter: Charter, holder: str, snapshot_id: str) -> str:
+    return f"cluster-{charter.id}-{holder}-{snapshot_id}"
+
+
+class Holdings:
+    def __init__(self, node: Node, charter: Charter) -> None:
+        self._node = node
+        self._charter = charter
+        self.store = open_store(charter.store, NODE_ACCESS)
+        self._meta = f"cluster:{charter.id}:root:"
+        # The layers of each root, by snapshot. None are listed for one that may be unfinished.
+        self._roots: dict[str, list[str]] = {
+            snapshot: json.loads(layers) for snapshot, layers in node.catalog.meta_under(self._meta).items()
+        }
+        self._covered = Counter(layer for layers in self._roots.values() for layer in layers)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._uploads, self._downloads = asyncio.Semaphore(_TRANSFERS), asyncio.Semaphore(2 * _TRANSFERS)
+
+    def _lock(self, snapshot_id: str) -> asyncio.Lock:
+        return self._locks.setdefault(snapshot_id, asyncio.Lock())
+
+    def _record(self, snapshot_id: str, layers: list[str]) -> None:
+        self._node.catalog.set_meta(self._meta + snapshot_id, json.dumps(layers))
+        self._covered -= Counter(self._roots.get(snapshot_id, ()))
+        self._covered.update(layers)
+        self._roots[snapshot_id] = layers
+
+    def _stored(self, snapshot: Snapshot, holder: str) -> Stored:
+        root = root_name(self._charter, holder, snapshot.id)
+        return Stored(id=snapshot.id, root=root, sandbox_id=snapshot.sandbox_id, size=snapshot.size)
+
+    async def _push(self, snapshot: Snapshot, root: str, *, with_prefetch: bool = False) -> None:
+        url = f"{self._charter.store}/{root}"
+        await self._node.transfers.push(snapshot, url, NODE_ACCESS, with_prefetch=with_prefetch)
+
+    async def hold(self, snapshot_id: str) -> Stored:
+        """Return once the store has a snapshot under a root of this node."""
+        with self._node.janitor.pinning(snapshot_id):
+            async with self._lock(snapshot_id):
+                stored = self._stored(self._node.snapshots.get(snapshot_id), self._node.id)
+                key = layout.snapshot_key(stored.root)
+                is_whole = bool(self._roots.get(snapshot_id))
+                if not (is_whole and await in_thread(lambda _: bool(self.store.stat(key)))):
+                    async with self._uploads:
+                        snapshot = self._node.snapshots.get(snapshot_id)
+                        self._record(snapshot_id, self._roots.get(snapshot_id, []))
+                        await self._push(snapshot, stored.root)
+                    self._record(snapshot_id, snapshot.manifest.layers)
+                return stored
+
+    def _is_lazy(self, layer: str) -> bool:
+        return not self._node.layers.path(layer).exists() and self._node.layers.has(layer)
+
+    async def cover(self, snapshot: Snapshot) -> None:
+        """Keep what a snapshot reads from the store alive there, even if its template is removed."""
+        if any(not self._covered[layer] and self._is_lazy(layer) for layer in snapshot.manifest.layers):
+            await self.hold(snapshot.id)
+
+    async def share(self, snapshot: Snapshot) -> Stored:
+        """Upload a template or a user's snapshot under a root that belongs to the cluster."""
+        stored = self._stored(snapshot, SHARED)
+        with self._node.janitor.pinning(snapshot.id):
+            await self._push(snapshot, stored.root, with_prefetch=snapshot.kind == "template")
+        cache_key = self._node.catalog.snapshots.cache_key(snapshot.id)
+        return stored.model_copy(
+            update={"kind": snapshot.kind, "source": snapshot.source, "cache_key": cache_key}
+        )
+
+    async def unshare(self, snapshot_id: str) -> None:
+        await self.delete(root_name(self._charter, SHARED, snapshot_id))
+
+    async def delete(self, root: str) -> None:
+        await in_thread(lambda _: self.store.delete(layout.snapshot_key(root)))
+
+    async def fetch(self, stored: Stored) -> None:
+        """Make a snapshot known here, as an internal one, without its data. The caller pins it."""
+        node = self._node
+        async with self._downloads:
+            if node.catalog.snapshots.get(stored.id):
+                return
+            with node.layers.lease() as lease, step(f"fetch snapshot {stored.id}"):
+                url = f"{self._charter.store}/{stored.root}"
+                pull = partial(pull_snapshot, url, lease, NODE_ACCESS, remotes=node.transfers.remotes)
+                manifest = await in_thread(lambda report: pull(progress=report))
+                if not node.catalog.snapshots.get(stored.id):
+                    facts = {"sandbox_id": stored.sandbox_id, "source": stored.source, "size": stored.size}
+                    node.snapshots.add(
+                        Snapshot.model_validate({"manifest": manifest, "kind": "internal", **facts})
+                    )
+
+    async def sweep(self, is_recorded: Callable[[str], bool]) -> None:
+        """Delete the roots that nothing needs. `is_recorded` tells whether etcd may name a snapshot."""
+        for snapshot in list(self._node.catalog.snapshots.newest_first(["cached"])):
+            with suppress(NotFound):
+                await self.cover(snapshot)
+        for snapshot_id in list(self._roots):
+            if self._node.catalog.snapshots.exists(snapshot_id) or self._lock(snapshot_id).locked():
+                continue
+            layers = self._roots[snapshot_id]
+            is_read = any(self._covered[layer] == 1 and self._is_lazy(layer) for layer in layers)
+            if not is_read and not is_recorded(snapshot_id):
+                async with self._lock(snapshot_id):
+                    self._record(snapshot_id, [])
+                    await self.delete(root_name(self._charter, self._node.id, snapshot_id))
+                    self._node.catalog.delete_meta(self._meta + snapshot_id)
+                    del self._roots[snapshot_id]

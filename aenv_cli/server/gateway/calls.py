@@ -1,0 +1,132 @@
+"""What nodes ask of each other, and the requests whose answer is put together from several nodes'."""
+
+import asyncio
+import json
+from collections import defaultdict
+from dataclasses import asdict
+from typing import Any
+from urllib.parse import urlencode
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Scope
+
+from aenv_cli.cluster import Cluster
+from aenv_cli.cluster.cluster import AskLoad
+from aenv_cli.cluster.forks import Children
+from aenv_cli.cluster.layout import Member
+from aenv_cli.cluster.moves import Take
+from aenv_cli.cluster.peers import PEER_PATH
+from aenv_cli.errors import AenvError, InvalidInput, NotFound, Unauthorized
+from aenv_cli.registry.manifest import Record
+from aenv_cli.server.control.paging import PAGE_LIMIT
+from aenv_cli.server.errors import json_response
+from aenv_cli.server.traffic.tokens import AccessTokens, Signature
+
+_SURVEY_SECONDS = 10
+
+
+class Signer(Record):
+    sandbox_id: str
+
+
+class Signed(Record):
+    value: str
+    before: str
+    expiration: str
+
+
+class Calls:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._tokens = AccessTokens(cluster.node)
+
+    async def answer(self, request: Request) -> Response:
+        cluster, verb, body = (
+            self._cluster,
+            request.scope["path"].removeprefix(PEER_PATH),
+            await request.body(),
+        )
+        reply: Record
+        if verb == "load":
+            reply = cluster.admission.load(AskLoad.model_validate_json(body).snapshot_id)
+        elif verb == "take":
+            reply = await cluster.moves.take(Take.model_validate_json(body))
+        elif verb == "children":
+            reply = await cluster.forks.start(Children.model_validate_json(body))
+        elif verb == "signer":
+            signature = Signature(**Signed.model_validate_json(body).model_dump())
+            reply = Signer(sandbox_id=self._tokens.signer(signature))
+        else:
+            raise NotFound(f"node {cluster.node.id} knows no call {verb!r}", hint="upgrade aenv on it")
+        return Response(reply.model_dump_json(), media_type="application/json")
+
+    async def signer(self, scope: Scope) -> str:
+        """A signed URL names no sandbox, so every node tries the tokens of its own."""
+        signature, cluster = Signature.of(scope), self._cluster
+        assert signature
+        try:
+            return self._tokens.signer(signature)
+        except Unauthorized as refusal:
+            failure: AenvError = refusal
+        others = [one for one in cluster.roster.alive if one.id != cluster.node.id]
+        signed = Signed(**asdict(signature))
+        calls = (cluster.peers.call(one, "signer", signed, Signer, _SURVEY_SECONDS) for one in others)
+        for reply in await asyncio.gather(*calls, return_exceptions=True):
+            if isinstance(reply, Signer):
+                return reply.sandbox_id
+            if isinstance(reply, AenvError) and not isinstance(reply, Unauthorized):
+                failure = reply
+        raise failure
+
+    async def survey(self, request: Request) -> Response:
+        path, query = request.scope["path"], request.query_params
+        if path.endswith("/nodes"):
+            return json_response(await self._nodes())
+        if path.endswith("/metrics"):
+            wanted = set(filter(None, query.get("sandbox_ids", "").split(",")))
+            shares = await self._by_owner(wanted, must_exist=False)
+            parts = await self._ask_each(
+                path, {one: {"sandbox_ids": ",".join(ids)} for one, ids in shares.items()}
+            )
+            return json_response(
+                {"sandboxes": {id_: row for one in parts for id_, row in one["sandboxes"].items()}}
+            )
+        shares = {one: [] for one in self._cluster.roster.alive}
+        if named := query.getlist("sandbox"):
+            shares = await self._by_owner(set(named), must_exist=True)
+        parts = await self._ask_each(path, {one: {"sandbox": ids} for one, ids in shares.items()})
+        return json_response([row for part in parts for row in part])
+
+    async def _by_owner(self, references: set[str], *, must_exist: bool) -> dict[Member, list[str]]:
+        if len(references) > PAGE_LIMIT:
+            raise InvalidInput(f"name at most {PAGE_LIMIT} sandboxes at a time")
+        ordered, shares = sorted(references), defaultdict(list)
+        located = await asyncio.gather(*map(self._cluster.routing.look_up, ordered))
+        for reference, (found, owner) in zip(ordered, located, strict=True):
+            if found and owner:
+                shares[owner].append(found.id)
+            elif must_exist and not found:
+                raise NotFound(f"no sandbox {reference!r}", hint="`aenv ls` lists the sandboxes")
+        return shares
+
+    async def _ask(self, member: Member, target: str) -> Any:
+        return json.loads(await self._cluster.peers.request(member, "GET", target, _SURVEY_SECONDS))
+
+    async def _ask_each(self, path: str, queries: dict[Member, dict[str, Any]]) -> list[Any]:
+        asked = (self._ask(one, f"{path}?{urlencode(query, doseq=True)}") for one, query in queries.items())
+        return await asyncio.gather(*asked)
+
+    async def _nodes(self) -> list[dict[str, object]]:
+        roster = self._cluster.roster
+        await roster.refresh()
+
+        async def row(member: Member, is_alive: bool) -> dict[str, object]:
+            known = {"id": member.id, "hostname": member.hostname, **self._cluster.describe(member)}
+            try:
+                (told,) = await self._ask(member, "/nodes") if is_alive else [{"status": "down"}]
+            except AenvError:
+                told = {"status": "unreachable"}
+            return {**known, **told}
+
+        return await asyncio.gather(*(row(seat.member, seat.is_alive) for seat in roster.seats.values()))

@@ -1,0 +1,228 @@
+"""Deciding which node serves a request."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from aenv_cli.cluster import Cluster
+from aenv_cli.cluster.directory import Found
+from aenv_cli.cluster.layout import Member
+from aenv_cli.cluster.peers import PEER_PATH
+from aenv_cli.cluster.placement import Need
+from aenv_cli.errors import AenvError, Busy, Conflict
+from aenv_cli.runtime.records import Sandbox
+from aenv_cli.server.auth import has_key, needs_key
+from aenv_cli.server.context import is_local, limited
+from aenv_cli.server.control.references import local_reference
+from aenv_cli.server.errors import as_aenv_error, error_response, json_response
+from aenv_cli.server.gateway.calls import Calls
+from aenv_cli.server.gateway.hops import Hops, hops_of, is_call
+from aenv_cli.server.gateway.links import Links, NotConnected
+from aenv_cli.server.gateway.local import BUILD_PIN_SECONDS, NODE_HEADER, Local
+from aenv_cli.server.gateway.subjects import (
+    NATIVE,
+    About,
+    Subject,
+    is_about_sandbox_itself,
+    is_resume,
+    subject_of,
+    template_pin,
+)
+from aenv_cli.server.idempotency import REMEMBER_SECONDS
+from aenv_cli.server.native.routing import row_of
+from aenv_cli.server.native.streams import jsonable
+from aenv_cli.server.views import listed_of
+
+
+class Gateway:
+    def __init__(self, app: ASGIApp, cluster: Cluster, api_key: str) -> None:
+        self._cluster = cluster
+        self._node = cluster.node
+        self._api_key = api_key
+        self._local = Local(app, cluster)
+        self._calls = Calls(cluster)
+        self._hops = Hops(cluster.charter.secret, cluster.node.id, api_key)
+        self._links = Links(cluster.peers)
+        cluster.roster.on_absent.append(self._links.give_up)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_begun = False
+
+        async def noting(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
+
+        try:
+            self._hops.receive(scope)
+            await self._route(scope, receive, noting)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if has_begun:
+                raise
+            await error_response(as_aenv_error(error))(scope, receive, send)
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        cluster, subject, path = self._cluster, subject_of(scope), scope["path"]
+        about, is_first_hop = subject.about, not hops_of(scope)
+        if about is About.SIGNED_FILE:
+            subject = Subject(About.TRAFFIC, (await self._calls.signer(scope),))
+        if subject.about is About.TRAFFIC:
+            await self._to_owner(subject, scope, receive, send)
+        elif path == "/ready":
+            cluster.fence.check()
+            await Response(status_code=204)(scope, receive, send)
+        elif scope["type"] != "http" or (needs_key(path) and not has_key(scope, self._api_key)):
+            await self._local.serve_traffic(scope, receive, send)  # Which refuses it.
+        elif is_call(scope) and path.startswith(PEER_PATH):
+            await (await self._calls.answer(Request(scope, receive)))(scope, receive, send)
+        elif about is About.SANDBOX:
+            await self._to_owner(subject, scope, receive, send)
+        elif about is About.ANYWHERE or not is_first_hop:
+            await self._local.serve(scope, receive, send)
+        elif about is About.SURVEY:
+            await (await self._calls.survey(Request(scope, receive)))(scope, receive, send)
+        elif about is About.PINNED:
+            await self._to(await cluster.routing.pinned(subject.references[0]), scope, receive, send)
+        elif about is About.NODE:
+            await self._to(await cluster.living_node(subject.references[0]), scope, receive, send)
+        else:
+            body, receive = await _read_ahead(scope, receive)
+            place = self._place_sandbox if about is About.NEW_SANDBOX else self._place_build
+            member = await place(body, scope) or cluster.session.member
+            with cluster.placement.sending(member):
+                await self._to(member, scope, receive, send)
+
+    async def _to(self, member: Member | None, scope: Scope, receive: Receive, send: Send) -> None:
+        if member is None or member.id == self._node.id:
+            await self._local.serve(scope, receive, send)
+        else:
+            await self._links.forward(member, self._hops.headers_for(member.id, scope), scope, receive, send)
+
+    async def _place_sandbox(self, body: dict[str, Any], scope: Scope) -> Member | None:
+        cluster, table = self._cluster, self._node.catalog.snapshots
+        target = str(body.get("templateID") or body.get("target") or body.get("image") or "")
+        if body.get("ports"):  # They are wanted on the host that was asked.
+            return None
+        snapshot = table.find(self._template(target))
+        if target and not snapshot:
+            await self._local.refresh_library()
+            snapshot = table.find(self._template(target))
+        if target and not snapshot:
+            if body.get("cold") and (owner := (await cluster.routing.look_up(target))[1]):
+                return owner
+            if is_local(scope) and not self._node.templates.knows(target):  # It may be a path of this host.
+                return None
+        frozen = snapshot.manifest.frozen if snapshot and not (body.get("cold") or "image" in body) else None
+        can_boot = not snapshot or snapshot.kind == "template"
+        need = Need(snapshot.id if snapshot else "", frozen.platform if frozen else None, can_boot)
+        if not (key := Headers(scope=scope).get("idempotency-key")):
+            return await cluster.placement.choose(need)
+        pin = f"create {key}"
+        return await cluster.routing.pinned(pin) or await cluster.routing.pin(
+            pin, await cluster.placement.choose(need), REMEMBER_SECONDS
+        )
+
+    def _template(self, reference: str) -> str:
+        with suppress(AenvError, UnicodeError):
+            return local_reference(self._node, reference)
+        return ""
+
+    async def _place_build(self, body: dict[str, Any], scope: Scope) -> Member:
+        routing, pin = self._cluster.routing, template_pin(str(body.get("name") or body.get("alias")))
+        member = await routing.pinned(pin) or await self._cluster.placement.choose(Need())
+        return await routing.pin(pin, member, BUILD_PIN_SECONDS)
+
+    async def _to_owner(self, subject: Subject, scope: Scope, receive: Receive, send: Send) -> None:
+        cluster, is_traffic = self._cluster, subject.about is About.TRAFFIC
+        for reference in subject.references:
+            if sandbox := await self._own(reference, scope, is_traffic):
+                return await self._serve_own(sandbox.id, is_traffic, scope, receive, send)
+            if not hops_of(scope) and (owner := cluster.routing.remembered(reference)):
+                with suppress(NotConnected):
+                    return await self._forward(reference, owner, scope, receive, send)
+            found, owner = await cluster.routing.look_up(reference)
+            if not found or (is_traffic and found.id != reference):
+                continue
+            if owner and owner.id != self._node.id:
+                return await self._forward(found.id, owner, scope, receive, send)
+            if await self._own(found.id, scope, is_traffic):
+                return await self._serve_own(found.id, is_traffic, scope, receive, send)
+            if found.entry.lost and not is_traffic:
+                return await (await self._answer_for_lost(found, scope))(scope, receive, send)
+            if not found.entry.lost and not (owner and found.id in cluster.ledger.marks):
+                raise Busy(
+                    f"sandbox {found.id} is on node {found.entry.node}, which does not answer",
+                    hint="try again in a moment: that node comes back, or another takes over",
+                )
+        # The routes know how to say that there is no such sandbox. Only a stale copy could mislead them.
+        if any(map(self._node.catalog.sandboxes.find, subject.references)):
+            cluster.fence.check()
+        await (self._local.serve_traffic if is_traffic else self._local.serve)(scope, receive, send)
+        return None
+
+    async def _own(self, reference: str, scope: Scope, is_traffic: bool) -> Sandbox | None:
+        """Return the sandbox with that ID if this node may serve it, once it is not moving."""
+        cluster, table = self._cluster, self._node.catalog.sandboxes
+        await cluster.moves.at_rest(reference)
+        sandbox = table.get(reference)
+        if sandbox is None:
+            return None
+        cluster.fence.check()
+        if sandbox.state == "paused" and not is_traffic and is_resume(scope) and not cluster.room:
+            with suppress(AenvError):  # The resume then says why this node cannot take it.
+                await cluster.moves.give(sandbox.id, to_run=True)
+            return table.get(reference)
+        return sandbox
+
+    async def _serve_own(
+        self, sandbox_id: str, is_traffic: bool, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        with self._cluster.moves.serving(sandbox_id):
+            await (self._local.serve_traffic if is_traffic else self._local.serve)(scope, receive, send)
+
+    async def _forward(
+        self, sandbox_id: str, owner: Member, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        expected = (NODE_HEADER, owner.id.encode())
+
+        async def checking(message: Message) -> None:
+            if message["type"] == "http.response.start" and expected not in message["headers"]:
+                self._cluster.routing.forget(sandbox_id)
+            await send(message)
+
+        await self._links.forward(owner, self._hops.headers_for(owner.id, scope), scope, receive, checking)
+
+    async def _answer_for_lost(self, found: Found, scope: Scope) -> Response:
+        sandbox = found.entry.shown
+        if is_about_sandbox_itself(scope) and scope["method"] == "GET":
+            view = row_of if scope["path"].startswith(NATIVE) else listed_of
+            return json_response(jsonable(view(sandbox)))
+        if is_about_sandbox_itself(scope) and scope["method"] == "DELETE":
+            if not await self._cluster.directory.write(found, None):
+                raise Busy(f"sandbox {found.id} has just been found again", hint="try again")
+            return Response(status_code=204)
+        raise Conflict(
+            f"sandbox {found.id} was {sandbox.crash_reason}",
+            hint=f"it goes on if that node comes back; `aenv rm {found.id}` gives it up",
+        )
+
+
+async def _read_ahead(scope: Scope, receive: Receive) -> tuple[dict[str, Any], Receive]:
+    """Return a small JSON body, and the means to receive it again. The route reports a bad one."""
+    data = await limited(Request(scope, receive)).body()
+    waiting: list[Message] = [{"type": "http.request", "body": data}]
+
+    async def again() -> Message:
+        return waiting.pop() if waiting else await receive()
+
+    with suppress(ValueError, RecursionError):
+        if isinstance(body := json.loads(data), dict):
+            return body, again
+    return {}, again

@@ -1,0 +1,104 @@
+"""Serving a request on this node, so that by the time of its answer every other node sees what it did."""
+
+import asyncio
+import json
+import logging
+from urllib.parse import urlsplit
+
+from starlette.datastructures import QueryParams
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from aenv_cli.cluster import Cluster
+from aenv_cli.cluster.chores import Outcome, finished, noting_chores
+from aenv_cli.errors import AenvError, RemoteError
+from aenv_cli.server.connection import cut_short
+from aenv_cli.server.errors import error_response
+from aenv_cli.server.gateway.subjects import link_pin, template_pin, uses_library
+
+log = logging.getLogger(__name__)
+
+NODE_HEADER = b"x-aenv-node"
+BUILD_PIN_SECONDS = 24 * 3600
+_LINK_PIN_SECONDS = 3600
+_REFRESH_SECONDS = 10
+
+
+class Local:
+    def __init__(self, app: ASGIApp, cluster: Cluster) -> None:
+        self._app = app
+        self._cluster = cluster
+        self._header = (NODE_HEADER, cluster.node.id.encode())
+
+    def _signing(self, send: Send) -> Send:
+        async def signed(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = (pair for pair in message.get("headers", ()) if pair[0] != NODE_HEADER)
+                message["headers"] = [*headers, self._header]
+            await send(message)
+
+        return signed
+
+    async def serve_traffic(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, self._signing(send))
+
+    async def refresh_library(self) -> None:
+        try:
+            async with asyncio.timeout(_REFRESH_SECONDS):
+                await self._cluster.library.refresh()
+        except (RemoteError, TimeoutError) as error:  # What is known already can be used without the store.
+            log.warning("cannot read the cluster's newest templates: %s", error or "it takes too long")
+
+    async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if uses_library(scope):
+            await self.refresh_library()
+        send = self._signing(send)
+        held: Message | None = None
+        has_begun = has_failed = False
+
+        async def holding_back(message: Message) -> None:
+            """A whole answer waits with its head, and a stream with its last part."""
+            nonlocal held, has_begun, has_failed
+            if message["type"] == "http.response.start":
+                if message["status"] == 204 or b"content-length" in dict(message.get("headers", ())):
+                    held = message
+                    return
+            elif message["type"] == "http.response.body" and not message.get("more_body") and not has_failed:
+                try:
+                    await self._publish(scope, held, message.get("body", b""), chores)
+                except AenvError as error:
+                    has_failed = True
+                    if has_begun:
+                        cut_short(scope)
+                    else:
+                        await error_response(_unshared(error))(scope, receive, send)
+            if not has_failed:
+                has_begun = True
+                if head := held:
+                    held = None
+                    await send(head)
+                await send(message)
+
+        with noting_chores() as chores:
+            await self._app(scope, receive, holding_back)
+
+    async def _publish(self, scope: Scope, head: Message | None, body: bytes, chores: list[Outcome]) -> None:
+        cluster, path = self._cluster, scope["path"]
+        await finished(*chores)
+        if not head or head["status"] >= 300 or "/templates" not in path:
+            return
+        if path == "/v3/templates":
+            pin = template_pin(json.loads(body)["templateID"])
+            await cluster.routing.pin(pin, cluster.session.member, BUILD_PIN_SECONDS, replace=True)
+        elif head["status"] == 201 and (url := json.loads(body).get("url")):
+            pin = link_pin(QueryParams(urlsplit(url).query))
+            await cluster.routing.pin(pin, cluster.session.member, _LINK_PIN_SECONDS)
+        elif path.endswith("/status") and json.loads(body).get("status") == "ready":
+            await cluster.library.settled()
+
+
+def _unshared(error: AenvError) -> AenvError:
+    # Not Busy, which tells the SDKs to do it all again.
+    return RemoteError(
+        f"it was done on its node, but the cluster has not recorded it yet: {error}",
+        hint="the node keeps trying",
+    )

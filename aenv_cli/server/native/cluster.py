@@ -1,0 +1,60 @@
+"""The nodes of a cluster. Its gateway sends a request to the node that the query's `node` names."""
+
+from typing import TYPE_CHECKING
+
+from fastapi import Request, Response
+
+from aenv_cli.errors import Conflict
+from aenv_cli.registry.progress import Progress, Step
+from aenv_cli.server.context import service_of
+from aenv_cli.server.control.nodes import describe
+from aenv_cli.server.errors import error_body
+from aenv_cli.server.native.routing import Body, native_router
+from aenv_cli.server.native.streams import with_progress
+from aenv_cli.server.views import Text
+
+if TYPE_CHECKING:
+    from aenv_cli.cluster import Cluster
+
+router = native_router()
+
+
+class Drain(Body):
+    until_restart: bool = False
+
+
+def _cluster(request: Request) -> "Cluster":
+    if cluster := service_of(request).cluster:
+        return cluster
+    raise Conflict("this node is not in a cluster", hint="`aenv serve --etcd URL --store URL` makes one")
+
+
+@router.get("/nodes")
+async def list_nodes(request: Request) -> list[dict[str, object]]:
+    return [describe(service_of(request))]
+
+
+@router.post("/nodes/drain")
+async def drain(body: Drain, request: Request, node: Text = "") -> Response:
+    """Cordon a node, stream the progress of its sandboxes' moves, and then their count and the `failures`."""
+    cluster = _cluster(request)
+
+    async def work(progress: Progress) -> object:
+        await cluster.cordon(True, lasting=not body.until_restart)
+        moved, failures = await cluster.drain(
+            lambda done, total: progress(Step("Sandboxes", f"{done} of {total} moved"))
+        )
+        return {"nodeID": cluster.node.id, "moved": moved, "failures": [*map(error_body, failures)]}
+
+    return with_progress(work)
+
+
+@router.post("/nodes/uncordon", status_code=204)
+async def uncordon(request: Request, node: Text = "") -> None:
+    await _cluster(request).cordon(False)
+
+
+@router.delete("/nodes", status_code=204)
+async def remove(node: Text, request: Request) -> None:
+    """Forget a node that is gone for good, and the sandboxes that were lost with it."""
+    await _cluster(request).remove_node(node)

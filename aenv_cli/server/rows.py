@@ -1,0 +1,34 @@
+"""Where listings of sandboxes come from: the node's catalog, or in a cluster etcd."""
+
+from collections.abc import Callable, Collection
+from typing import get_args
+
+from fastapi import Request, Response
+
+from aenv_cli.runtime.records import Sandbox, SandboxState
+from aenv_cli.server.context import service_of
+from aenv_cli.server.control.paging import cursor_of, page, set_next_token
+
+# For listings that take no limit. One node's sandboxes fit, and a cluster has a shorter bound of its own.
+LONG_PAGE = 1 << 30
+
+
+async def sandbox_page(
+    request: Request,
+    response: Response,
+    keep: Callable[[Sandbox], bool],
+    *,
+    limit: int,
+    token: str = "",
+    states: Collection[SandboxState] = get_args(SandboxState),
+    newest_first: bool = True,
+) -> list[Sandbox]:
+    """`keep` decides, and `states` only spares reading. In a cluster a short page need not be the last."""
+    service, past = service_of(request), cursor_of(token)
+    if service.cluster is None:
+        rows = service.node.catalog.sandboxes.by_start(states, newest_first=newest_first, past=past)
+        return page(filter(keep, rows), limit, response, lambda row: (row.started_at, row.id))
+    found, end = await service.cluster.directory.page(keep, limit, newest_first=newest_first, past=past)
+    if end:
+        set_next_token(response, end)
+    return found
