@@ -11,6 +11,10 @@ SUITES = {
     "pauses": True,
     "density": True,
     "commands": True,
+    "lazy": False,
+    "chains": False,
+    "conversion": False,
+    "disks": False,
 }
 
 

@@ -33,6 +33,10 @@ def is_gone(device):
     return not device.exists() and not Path(str(device).replace("ublkb", "ublkc")).exists()
 
 
+def reads_of(device):
+    return int(Path(f"/sys/block/{device.name}/stat").read_text().split()[0])
+
+
 @contextmanager
 def direct(device):
     with open(os.open(device, os.O_RDWR | os.O_DIRECT), "r+b", buffering=0) as file:
@@ -109,9 +113,23 @@ def test_fio_verifies_what_it_wrote(host):
 def test_the_host_reads_no_partition_table(host):
     table = bytes(446) + struct.pack("<4xB3xII", 0x83, 8, 64).ljust(64, b"\0") + b"\x55\xaa"
     disk = host.attach_disk("d", host.volume(MIB, {0: table}))
-    assert Path(f"/sys/block/{disk.name}/stat").read_text().split()[0] == "0"
+    assert reads_of(disk) == 0
     assert disk.read_bytes().startswith(table)
     assert not list(disk.parent.glob(f"{disk.name}p*"))
+
+
+@needs_ublk
+def test_a_device_keeps_no_second_copy_in_the_page_cache(host):
+    disk = host.attach_disk("d", host.volume(MIB, {0: A}))
+    with open(disk, "rb", buffering=0) as file:
+
+        def is_served_again():
+            host.stats()  # The client hears the process only during a call.
+            before = reads_of(disk)
+            return os.pread(file.fileno(), 4096, 0) == A and reads_of(disk) > before
+
+        assert is_served_again()
+        eventually(is_served_again)
 
 
 @needs_ublk

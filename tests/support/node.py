@@ -3,6 +3,7 @@
 import os
 import select
 import sqlite3
+import signal
 import subprocess
 import sys
 import time
@@ -97,6 +98,13 @@ class ScratchNode:
         with closing(sqlite3.connect(self.home.catalog)) as catalog:
             query = "SELECT json_extract(record, '$.machine.pid') FROM sandboxes WHERE id = ?"
             return catalog.execute(query, (sandbox_id,)).fetchone()[0]
+
+    def kill(self) -> None:
+        """Kill the node alone, and return once it has let go of its socket."""
+        pidfd = os.pidfd_open(self.pid)
+        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+        select.select([pidfd], [], [], 60)
+        os.close(pidfd)
 
     def log(self) -> str:
         logs = sorted(self.home.logs.glob("*.log"))

@@ -1,0 +1,116 @@
+"""What a VMM gets from a disk through FUSE and, where the host has it, ublk, against a plain file."""
+
+import asyncio
+import mmap
+import os
+import random
+import tempfile
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from aenv_cli.bench.images import filler
+from aenv_cli.bench.report import Row, timed
+from aenv_cli.bench.rig import Rig
+from aenv_cli.config import Home
+from aenv_cli.overlaybd import LayerWriter
+from aenv_cli.registry.layers import LayerStore
+from aenv_cli.registry.manifest import Volume
+from aenv_cli.runtime.host import start_storage
+from aenv_cli.runtime.storage import choose_block_device
+from aenv_cli.runtime.storage.protocol import BlockDeviceKind
+
+MIB = 1 << 20
+LAYERS = 20
+_SECONDS = 0.3
+_NAMES = {"fuse": "FUSE", "ublk": "ublk"}
+
+Samples = defaultdict[tuple[str, str], list[float]]
+
+
+@dataclass(frozen=True)
+class _Load:
+    name: str
+    transfer: Callable[[int, Sequence[mmap.mmap], int], int]
+    block: int
+
+    @property
+    def unit(self) -> str:
+        return "MiB/s" if self.block == MIB else "/s"
+
+    def rate(self, path: Path, size: int) -> float:
+        """Return the requests a second that one thread gets through."""
+        offsets = list(range(0, size, self.block))
+        if self.block < MIB:
+            random.Random(0).shuffle(offsets)
+        # A device's own page cache would answer in place of the storage process.
+        flags = os.O_RDWR | (os.O_DIRECT if path.is_block_device() else 0)
+        with open(os.open(path, flags), "rb", 0) as file, mmap.mmap(-1, self.block) as buffer:
+            fd, start, done = file.fileno(), time.perf_counter(), 0
+            while (seconds := time.perf_counter() - start) < _SECONDS:
+                self.transfer(fd, (buffer,), offsets[done % len(offsets)])
+                done += 1
+        return done / seconds
+
+
+_LOADS = (
+    _Load("Random 4 KiB reads", os.preadv, 4096),
+    _Load("Reads in sequence", os.preadv, MIB),
+    _Load("Random 4 KiB writes", os.pwritev, 4096),
+    _Load("Writes in sequence", os.pwritev, MIB),
+)
+
+
+def _striped(layers: LayerStore, size: int, data: bytes) -> Volume:
+    ids = [str(uuid.uuid4()) for _ in range(LAYERS)]
+    for number, layer in enumerate(ids):
+        with LayerWriter(layers.path(layer), uuid=layer, parent_uuid=None, size=size) as writer:
+            for offset in range(number * MIB, size, LAYERS * MIB):
+                writer.add(offset, data)
+    return Volume(size=size, layers=tuple(ids))
+
+
+async def _measure(rig: Rig, home: Home, kinds: Sequence[BlockDeviceKind]) -> Samples:
+    samples: Samples = defaultdict(list)
+    size, data = (LAYERS if rig.quick else 256) * MIB, filler(0, 0, MIB)
+    volume = _striped(LayerStore(home.layers), size, data)
+    with open(plain := home.root / "plain", "wb") as file:
+        file.writelines([data] * (size // MIB))
+    storage = await start_storage(home, rig.settings)
+    try:
+        await storage.prefetch(volume, [])
+        for _ in rig.rounds(3):
+            for kind in kinds:
+                storage.block_device = kind
+                with timed(samples["attach", kind]):
+                    disk = await storage.attach_disk("disk", volume)
+                for load in _LOADS:
+                    samples[load.name, kind].append(load.rate(disk, size))
+                await storage.detach("disk")
+            for load in _LOADS:
+                samples[load.name, "file"].append(load.rate(plain, size))
+    finally:
+        await storage.stop()
+    return samples
+
+
+def run(rig: Rig) -> list[Row]:
+    _, obstacle = choose_block_device("auto")
+    kinds: list[BlockDeviceKind] = ["fuse"] if obstacle else ["fuse", "ublk"]
+    if obstacle:
+        rig.say(f"Leaving ublk out: {obstacle}.")
+    with tempfile.TemporaryDirectory(dir=rig.folder) as root:
+        (home := Home.at(Path(root))).create()
+        samples = asyncio.run(_measure(rig, home, kinds))
+
+    def row(measure: str, unit: str, key: str, kind: str) -> Row:
+        baseline, other = ("FUSE", "fuse") if kind == "ublk" else ("a plain file", "file")
+        return Row(f"{measure}, {_NAMES[kind]}", unit, samples[key, kind], baseline, samples[key, other])
+
+    return [
+        *(row(load.name, load.unit, load.name, kind) for load in _LOADS for kind in kinds),
+        *(row("Attach a disk", "ms", "attach", kind) for kind in kinds),
+    ]

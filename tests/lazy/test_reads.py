@@ -1,0 +1,117 @@
+"""What guests read of remote layers: through a small cache, and from a store that fails."""
+
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+
+import pytest
+
+from tests.lazy.conftest import MB, Images, at_full_size, bytes_in, expected_sums, sums_in
+from tests.support.guests import eventually, sh
+
+SIZE = 40 * MB
+SUMS = expected_sums(10, SIZE)
+
+
+@pytest.fixture(scope="module")
+def pushed(publisher, tmp_path_factory):
+    source = Images(tmp_path_factory.mktemp("reads") / "layout").with_filler(10, SIZE)
+    publisher.aenv("pull", source, "--name", "reads")
+    publisher.aenv("push", "reads", "s3://bucket/snaps/reads")
+    return "s3://bucket/snaps/reads"
+
+
+@pytest.mark.parametrize(("cache_mb", "count", "size_mb"), [(16, 2, 32), at_full_size(256, 10, 256)])
+def test_the_cache_keeps_its_limit(publisher, images, fresh, cache_mb, count, size_mb):
+    seeds = range(size_mb, size_mb + count)
+    for seed in seeds:
+        publisher.aenv("pull", images.with_filler(seed, size_mb * MB), "--name", f"i{seed}")
+        publisher.aenv("push", f"i{seed}", f"s3://bucket/snaps/i{seed}")
+        publisher.aenv("template", "rm", f"i{seed}")
+    node = fresh(cache_mb=cache_mb)
+    client, peak = node.client, 0
+
+    def read_all(seed):
+        source = node.out("pull", f"s3://bucket/snaps/i{seed}")
+        with client.start(source, timeout=0) as sandbox:
+            assert sums_in(sandbox) == expected_sums(seed, size_mb * MB)
+
+    with ThreadPoolExecutor(2) as pool:
+        readers = [pool.submit(read_all, seed) for seed in seeds]
+        while wait(readers, 0.1).not_done:
+            peak = max(peak, bytes_in(node.home.cache))
+        for reader in readers:
+            reader.result()
+    print(f"the cache's peak: {peak / MB:.1f} MiB")
+    assert 0.8 * cache_mb * MB < peak <= 1.1 * cache_mb * MB
+    assert bytes_in(node.home.layers, "*.lsmt") == 0
+
+
+@pytest.mark.parametrize("seconds", [2, at_full_size(30)])
+def test_a_store_that_stops_delays_reads_and_no_other_sandbox(pushed, fresh, s3, s3_link, seconds):
+    node = fresh()
+    node.aenv("pull", pushed)
+    with (
+        node.client.start("reads") as reader,
+        node.client.start("tiny") as other,
+        ThreadPoolExecutor() as pool,
+    ):
+        s3.process.send_signal(signal.SIGSTOP)
+        try:
+            before = s3_link.requests
+            sums = pool.submit(sums_in, reader)
+            eventually(lambda: s3_link.requests > before)
+            other.pause()
+            assert sh(other, "echo here") == "here"
+            time.sleep(seconds)
+            assert not sums.done()
+        finally:
+            s3.process.send_signal(signal.SIGCONT)
+        assert sums.result() == SUMS
+
+
+def test_bad_replies_are_fetched_again_or_fail_the_read(pushed, fresh, s3_link):
+    node = fresh()
+    node.aenv("pull", pushed)
+    names = list(SUMS)
+    with node.client.start("reads") as sandbox:
+        s3_link.faults = ["corrupt", "short", "truncate", "drop", "unavailable"]
+        assert sums_in(sandbox, names[0]) == {names[0]: SUMS[names[0]]}
+        assert not s3_link.faults
+    # A boot has no memory in the store, where a bad page would end the VMM.
+    with node.client.start("reads", cold=True) as sandbox:
+        assert sh(sandbox, "md5sum /bin/busybox && ls -l /filler")
+        for fault, name in zip(("corrupt", "short"), names[2::2], strict=True):
+            s3_link.lasting_fault = fault
+            failed = sandbox.exec(["md5sum", name])
+            assert (failed.ok, failed.stdout) == (False, b"")
+            assert b"Input/output error" in failed.stderr
+        s3_link.lasting_fault = None
+        assert sums_in(sandbox) == SUMS
+
+
+def test_sandboxes_of_one_snapshot_fetch_and_cache_it_once(pushed, fresh, s3_link):
+    node = fresh(block_device="fuse")
+    node.aenv("pull", pushed)
+    fetched = []
+    for _ in range(2):
+        s3_link.body_bytes = 0
+        assert sums_in(node.client.start("reads"), "/filler/10-0001").items() < SUMS.items()
+        fetched.append(s3_link.body_bytes)
+    assert fetched[1] < fetched[0] / 10
+    mount = f"{node.home.run}/volumes/"
+    # Two disks and one memory, numbered in the order of their making.
+    files = [path for number in range(2, 9) if (path := Path(f"{mount}{number}")).exists()]
+    cached = subprocess.run(["fincore", "-bn", "-o", "RES,SIZE", *files], capture_output=True, check=True)
+    disks, memories = [], []
+    for resident, size in (map(int, line.split()) for line in cached.stdout.splitlines()):
+        (memories if size == 1024 * MB else disks).append(resident)
+    assert disks == [0, 0]
+    assert len(memories) == 1
+    assert memories[0] > 0
+    node.aenv("daemon", "stop")
+    s3_link.body_bytes = 0
+    assert sums_in(node.client.start("reads"), "/filler/10-0001").items() < SUMS.items()
+    assert s3_link.body_bytes < fetched[0] / 10
