@@ -13,7 +13,8 @@ pytestmark = [pytest.mark.long, pytest.mark.timeout(1200)]
 
 # Hosts let every user open /dev/fuse, and some build machines do not. The namespace gets a usual one.
 AS_NOBODY = """
-mount -t tmpfs tmpfs "$HOME/dev" && mknod -m 666 "$HOME/dev/fuse" c 10 229 && mount --bind "$HOME/dev/fuse" /dev/fuse
+mount -t tmpfs tmpfs "$HOME/dev" && mknod -m 666 "$HOME/dev/fuse" c 10 229
+mount --bind "$HOME/dev/fuse" /dev/fuse
 exec setpriv --reuid=65534 --regid=65534 --clear-groups "$@"
 """
 JOB_AND_STOP = (

@@ -11,7 +11,7 @@ from tests.support.node import scratch_node
 
 
 def dozes(sandbox):
-    return eventually(lambda: sandbox.refresh().state == "paused")
+    return eventually(lambda: sandbox.refresh().idle)
 
 
 def test_idle_sandbox_dozes_and_wakes_with_its_timeout_unchanged(client):
@@ -34,7 +34,7 @@ def test_sandbox_with_work_stays_awake(client):
         detached.spawn("sleep 999", detach=True).close()
         with commanded.spawn("sleep 999"), client.start("tiny", idle_pause=3) as idle:
             dozes(idle)
-            assert [one.refresh().state for one in (spinning, commanded, detached)] == ["running"] * 3
+            assert [one.refresh().idle for one in (spinning, commanded, detached)] == [False] * 3
         spinning.exec(["killall", "sh"], check=True)
         dozes(spinning)
 
@@ -59,10 +59,10 @@ def test_short_of_memory_the_node_pauses_idle_sandboxes_before_it_refuses(node, 
         def refused_with_the_idle_one_paused():
             with pytest.raises(Busy, match="memory"):
                 client.start("tiny")
-            return idle.refresh().state == "paused"
+            return idle.refresh().idle
 
         eventually(refused_with_the_idle_one_paused)
-        assert busy.refresh().state == "running"
+        assert not busy.refresh().idle
         node.aenv("daemon", "stop")
         node.aenv("ls")
         assert count(idle) == 1

@@ -21,7 +21,7 @@ def at_hand(name: str) -> Path | None:
 
 
 def cached(name: str, make: Callable[[Path], None]) -> Path:
-    """Return a folder of the download cache. Where it is absent, `make` fills it, once among all processes."""
+    """Return a folder of the download cache. If it is absent `make` fills it, once among all processes."""
     folder = download_cache() / name
     if folder.exists():
         return folder
