@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
+from aenv_cli.frames import MEDIA_TYPE
 from aenv_cli.server.auth import needs_key
 from aenv_cli.server.context import BODY_LIMIT
 
@@ -17,6 +18,7 @@ _ERROR = {
         "hint": {"type": "string", "description": "What to try."},
     },
 }
+_NO_MODEL: dict[str, object] = {"application/json": {"schema": {}}}
 _SCHEMES = {
     "key": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
     "bearer": {"type": "http", "scheme": "bearer", "description": "The same key."},
@@ -30,6 +32,8 @@ def _failure(description: str) -> dict[str, object]:
 
 def _complete(path: str, operation: dict[str, Any]) -> None:
     responses = operation["responses"]
+    if responses.get("200", {}).get("content") == _NO_MODEL:  # Our own routes that stream.
+        responses["200"]["content"] = {MEDIA_TYPE: {"schema": {"type": "string", "format": "binary"}}}
     if responses.pop("422", None):
         responses["400"] = _failure("The request is not valid.")
     if needs_key(path):

@@ -13,7 +13,7 @@ from aenv_cli.runtime.records import Sandbox, SandboxOptions
 from aenv_cli.runtime.templates import DriveRequest, Shape
 from aenv_cli.server.context import NodeDep, access_for, api_router, service_of
 from aenv_cli.server.control.network import NetworkConfig
-from aenv_cli.server.control.references import resolve_template
+from aenv_cli.server.control.references import resolve_template, template_id_of
 from aenv_cli.server.views import Connection, Text, Variables, Wire, connection_of
 
 router = api_router("sandboxes")
@@ -128,8 +128,11 @@ async def _create(
         template = await resolve_template(
             node, image or body.template_id, access_for(request), is_image=bool(image)
         )
+        extra = options.extra | {"templateID": template_id_of(node, template)}
         return await node.sandboxes.start(
-            await node.templates.warm(template, shape), options, template=template
+            await node.templates.warm(template, shape),
+            options.model_copy(update={"extra": extra}),
+            template=template,
         )
 
     return connection_of(await service_of(request).creations.once(key, start), node.settings.domain)

@@ -69,13 +69,13 @@ class Envd:
     async def serve(self, sandbox: Sandbox, guest: Guest, scope: Scope, receive: Receive, send: Send) -> None:
         """Answer a request whose caller has proved its right. Errors are raised before the answer begins."""
         await self._watchers.revive(guest)
-        respond = await self._answer(Call(Request(scope, receive), sandbox, guest))
+        respond = await self._answer(Call(self._service.node, Request(scope, receive), sandbox, guest))
         await respond(scope, receive, send)
 
     async def _answer(self, call: Call) -> ASGIApp:
         match call.request.method, call.request.scope["path"]:
             case "POST", path if path in self._streams:
-                return StreamResponse(call, *self._streams[path], spill=self._service.node.home.root)
+                return StreamResponse(call, *self._streams[path])
             case "POST", path if path in self._unary:
                 return json_response(await self._unary[path](call))
             case "POST", "/files":

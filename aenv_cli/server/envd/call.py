@@ -10,7 +10,9 @@ from starlette.requests import Request
 from aenv_cli.errors import InvalidInput
 from aenv_cli.runtime.agent import User
 from aenv_cli.runtime.guest import Guest
+from aenv_cli.runtime.node import Node
 from aenv_cli.runtime.records import Sandbox
+from aenv_cli.server.views import shown_template_id
 
 
 def valid_text(text: str) -> str:
@@ -30,7 +32,8 @@ def _named_user(request: Request) -> str:
 
 
 class Call:
-    def __init__(self, request: Request, sandbox: Sandbox, guest: Guest) -> None:
+    def __init__(self, node: Node, request: Request, sandbox: Sandbox, guest: Guest) -> None:
+        self.node = node
         self.request = request
         self.sandbox = sandbox
         self.guest = guest
@@ -41,7 +44,7 @@ class Call:
 
     @property
     def env(self) -> dict[str, str]:
-        ours = {"E2B_SANDBOX_ID": self.sandbox.id, "E2B_TEMPLATE_ID": self.sandbox.template_id}
+        ours = {"E2B_SANDBOX_ID": self.sandbox.id, "E2B_TEMPLATE_ID": shown_template_id(self.sandbox)}
         return {"E2B_SANDBOX": "true", **self.guest.env, **ours}
 
     def number(self, header: str) -> int:

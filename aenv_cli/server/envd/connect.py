@@ -5,18 +5,17 @@ import json
 import struct
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import closing
-from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from aenv_cli import errors
 from aenv_cli.errors import AenvError, GuestUnresponsive, InvalidInput, LimitExceeded
 from aenv_cli.runtime.agent import InputClosed, UnknownUser
-from aenv_cli.server.connection import cut_short
 from aenv_cli.server.context import limited
 from aenv_cli.server.envd.backlog import Backlog
 from aenv_cli.server.envd.call import Call, valid_text
@@ -46,7 +45,11 @@ class AlreadyExists(errors.Conflict):
 
 
 class DeadlineExceeded(AenvError):
-    status = 504
+    pass
+
+
+class Unavailable(AenvError):
+    pass
 
 
 # The first class that fits gives the code, and the status of a unary call.
@@ -61,6 +64,7 @@ _CODES: dict[type[AenvError], tuple[str, int]] = {
     errors.Conflict: ("failed_precondition", 400),
     errors.Busy: ("resource_exhausted", 429),
     DeadlineExceeded: ("deadline_exceeded", 504),
+    Unavailable: ("unavailable", 503),
     errors.Unsupported: ("unimplemented", 501),
     AenvError: ("internal", 500),
 }
@@ -134,36 +138,40 @@ def _frame(message: Json, flags: int = 0) -> bytes:
     return _ENVELOPE.pack(flags, len(data)) + data
 
 
+def _loss_of(call: Call, error: GuestUnresponsive) -> Unavailable:
+    sandbox = call.node.catalog.sandboxes.get(call.sandbox.id)
+    if sandbox and sandbox.is_live:
+        return Unavailable(error.message, hint=error.hint)
+    # In E2B's words, which its SDKs and their users look for.
+    cause = f"it is {sandbox.state}" if sandbox else "the sandbox was killed or reached its end of life"
+    return Unavailable(f"The sandbox was not found: {cause}")
+
+
 class StreamResponse:
     """Sends what `produce` emits, then its success or failure. `produce` does not wait for the client."""
 
     def __init__(
-        self,
-        call: Call,
-        produce: Callable[[Call, Emit], Awaitable[None]],
-        keepalive: Json | None,
-        spill: Path,
+        self, call: Call, produce: Callable[[Call, Emit], Awaitable[None]], keepalive: Json | None
     ) -> None:
         self._call = call
         self._produce = produce
         self._keepalive = _frame(keepalive) if keepalive else b""
         self._interval = call.number("keepalive-ping-interval") or _KEEPALIVE_SECONDS
-        self._backlog = Backlog(spill)
-        self._guest_is_gone = False
+        self._backlog = Backlog(call.node.home.root)
 
     async def _fill(self) -> None:
-        ending: Json = {}
+        failure: AenvError | None = None
         try:
             await self._produce(self._call, lambda message: self._backlog.put(_frame(message)))
-        except GuestUnresponsive:
-            self._guest_is_gone = True
+        except GuestUnresponsive as error:
+            failure = _loss_of(self._call, error)
         except TimeoutError:
-            ending = {
-                "error": _describe(DeadlineExceeded(f"the {self._call.timeout:g} s timeout is over"))[0]
-            }
+            failure = DeadlineExceeded(f"the {self._call.timeout:g} s timeout is over")
+        except ClientDisconnect:
+            failure = InvalidInput("the request ended early")
         except Exception as error:
-            ending = {"error": _describe(as_aenv_error(error))[0]}
-        self._backlog.finish(b"" if self._guest_is_gone else _frame(ending, _END_OF_STREAM))
+            failure = as_aenv_error(error)
+        self._backlog.finish(_frame({"error": _describe(failure)[0]} if failure else {}, _END_OF_STREAM))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         filling = asyncio.create_task(self._fill())
@@ -172,8 +180,6 @@ class StreamResponse:
                 await self._drain(send)
         finally:
             filling.cancel()
-        if self._guest_is_gone:
-            cut_short(scope)  # At that the SDKs ask /health, and report that the sandbox has ended.
 
     async def _drain(self, send: Send) -> None:
         data, is_last = await self._backlog.take(self._interval)
@@ -185,4 +191,4 @@ class StreamResponse:
         while not is_last:
             await send({"type": "http.response.body", "body": data or self._keepalive, "more_body": True})
             data, is_last = await self._backlog.take(self._interval)
-        await send({"type": "http.response.body", "body": data, "more_body": self._guest_is_gone})
+        await send({"type": "http.response.body", "body": data})

@@ -14,7 +14,7 @@ _PREFIX = f"{_RUN}; "
 # Runs after the profile. The wanted PATH takes the place of the system's folders, so that what the
 # profile put before them, such as a conda environment, stays first.
 _RESTORE_PATH = f"""case :$PATH: in *:"${_WANTED}":*) ;; *)
-_rest=$PATH: _new= _put=:${_WANTED}
+_rest=${{PATH:+$PATH:}} _new= _put=:${_WANTED}
 while [ "$_rest" ]; do _dir=${{_rest%%:*}} _rest=${{_rest#*:}}
 case $_dir in /usr/local/sbin|/usr/local/bin|/usr/sbin|/usr/bin|/sbin|/bin) _new=$_new$_put _put=;; esac
 case :${_WANTED}: in *:"$_dir":*) [ "$_put" ] || continue;; esac

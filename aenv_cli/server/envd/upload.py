@@ -123,7 +123,8 @@ def _metadata(call: Call) -> dict[str, bytes]:
 
 
 async def _store(call: Call, path: str, content: AsyncIterator[bytes], metadata: dict[str, bytes]) -> Json:
-    first = await anext(content, b"")  # A body that is wrong from its start must not empty the file.
+    # A body that is wrong from its start must not empty the file.
+    first = await anext((data async for data in content if data), b"")
     async with call.files.writer(path, parents=True, owner=await call.user()) as writer:
         await writer.write(first)
         async for data in content:

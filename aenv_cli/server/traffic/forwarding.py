@@ -1,6 +1,8 @@
 """What HTTP and WebSocket forwarding share: the connection to the guest's port, and which headers cross."""
 
+import asyncio
 import re
+import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, closing, suppress
 
@@ -11,14 +13,17 @@ from aenv_cli.errors import AenvError
 from aenv_cli.runtime.agent import GuestFileError, PortClosed, PortStream
 from aenv_cli.runtime.guest import Guest
 from aenv_cli.runtime.records import Sandbox
+from aenv_cli.runtime.templates.interpreter import VARIABLES_HEADER
 from aenv_cli.server.auth import same_secret
 from aenv_cli.server.traffic.targets import ID_HEADERS, PORT_HEADERS
 from aenv_cli.server.traffic.tokens import AccessTokens
 
 HeaderList = list[tuple[bytes, bytes]]
 
+PORT_WAIT_SECONDS = 3
+_DIAL_INTERVAL = 0.1
 TRAFFIC_TOKEN = b"e2b-traffic-access-token"
-_OURS = {*ID_HEADERS, *PORT_HEADERS, TRAFFIC_TOKEN, b"host", b"expect"}
+_OURS = {*ID_HEADERS, *PORT_HEADERS, TRAFFIC_TOKEN, VARIABLES_HEADER, b"host", b"expect"}
 _HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"),
     *(b"te", b"trailer", b"transfer-encoding", b"upgrade"),
@@ -90,15 +95,26 @@ async def _listens_on_loopback(guest: Guest, port: int) -> bool:
     return False
 
 
+def _not_open(port: int, hint: str | None) -> BadGateway:
+    # The SDKs look for these words.
+    return BadGateway(f"The sandbox is running, but the port is not open: {port}", hint=hint)
+
+
+async def _dial_patiently(guest: Guest, port: int) -> PortStream:
+    """A request often follows right on the command that starts its server."""
+    deadline = time.monotonic() + PORT_WAIT_SECONDS
+    while True:
+        try:
+            return await guest.agent.dial_port(port)
+        except PortClosed as error:
+            if time.monotonic() > deadline:
+                raise _not_open(port, error.hint) from None
+        await asyncio.sleep(_DIAL_INTERVAL)
+
+
 @asynccontextmanager
 async def dial(guest: Guest, sandbox: Sandbox, port: int) -> AsyncIterator[PortStream]:
-    # The SDKs look for these words.
-    closed = f"The sandbox is running, but the port is not open: {port}"
-    if _setting(sandbox, "exposeLocalhostPorts") is False and await _listens_on_loopback(guest, port):
-        raise BadGateway(closed, hint="it listens on loopback, and exposeLocalhostPorts is false")
-    try:
-        stream = await guest.agent.dial_port(port)
-    except PortClosed as error:
-        raise BadGateway(closed, hint=error.hint) from None
-    with closing(stream):
+    with closing(await _dial_patiently(guest, port)) as stream:
+        if _setting(sandbox, "exposeLocalhostPorts") is False and await _listens_on_loopback(guest, port):
+            raise _not_open(port, "it listens on loopback, and exposeLocalhostPorts is false")
         yield stream

@@ -1,5 +1,6 @@
 """Takes sandboxes' traffic out of the stream of requests, ahead of the API key's gate, and checks it."""
 
+import json
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -19,6 +20,7 @@ from aenv_cli.errors import (
 )
 from aenv_cli.runtime.guest import Guest
 from aenv_cli.runtime.records import Sandbox
+from aenv_cli.runtime.templates import interpreter
 from aenv_cli.server.auth import has_key, same_secret
 from aenv_cli.server.connection import while_connected
 from aenv_cli.server.context import Service
@@ -134,6 +136,8 @@ class SandboxTraffic:
                 hint=f"send its trafficAccessToken as {TRAFFIC_TOKEN.decode()}",
             )
         headers = headers_for_guest(scope, sandbox, port, key, self._tokens)
+        if port == interpreter.PORT and self._opens_envd(sandbox, scope):
+            headers.append((interpreter.VARIABLES_HEADER, json.dumps(sandbox.options.env).encode()))
         relay = proxy_http if scope["type"] == "http" else proxy_websocket
         async with self._running(sandbox) as guest, dial(guest, sandbox, port) as stream:
             await relay(stream, headers, scope, receive, send)
