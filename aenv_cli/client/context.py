@@ -68,36 +68,37 @@ class BuildContext:
                     if not word.startswith(("http://", "https://")) and not parse_heredoc(word):
                         unknown = [word.index(mark) for mark in f"$'\"{self.parsed.escape}" if mark in word]
                         known = posixpath.dirname(word[: min(unknown)]) if unknown else word
-                        yield [part for part in posixpath.normpath(f"/{known}").split("/") if part]
+                        yield _parts(known)
+
+    def _matching(self, folder: str, patterns: list[list[str]]) -> Iterator[tuple[str, bool]]:
+        """Yield each path, and whether it is a link that a pattern names, which the build will follow."""
+        with os.scandir(self.folder / folder) as entries:
+            for entry in entries:
+                path = posixpath.join(folder, entry.name)
+                named = [parts[1:] for parts in patterns if parts and _fits(entry.name, parts[0])]
+                rests = named if all(patterns) else [[], *named]
+                if not rests or (all(rests) and entry.is_file(follow_symlinks=False)):
+                    continue
+                if not (is_ignored := self.ignored.matches(path)):
+                    yield path, bool(named) and entry.is_symlink()
+                if entry.is_dir(follow_symlinks=False) and (
+                    not is_ignored or self.ignored.may_match_under(path)
+                ):
+                    yield from self._matching(path, rests)
 
     def _paths(self) -> list[str]:
         found: set[str] = set()
-
-        def visit(folder: str, patterns: list[list[str]]) -> None:
-            with os.scandir(self.folder / folder) as entries:
-                for entry in entries:
-                    path = posixpath.join(folder, entry.name)
-                    rests = [parts[1:] for parts in patterns if not parts or _fits(entry.name, parts[0])]
-                    is_ignored = bool(rests) and self.ignored.matches(path)
-                    if rests and not is_ignored:
-                        found.add(path)
-                        # A link that a source names is followed, so what it leads to is needed too.
-                        if entry.is_symlink() and any(patterns) and path not in followed:
-                            followed.add(path)
-                            target = posixpath.normpath(posixpath.join("/", folder, os.readlink(entry)))
-                            waiting.append([part for part in target.split("/") if part])
-                    if (
-                        rests
-                        and entry.is_dir(follow_symlinks=False)
-                        and (not is_ignored or self.ignored.may_match_under(path))
-                    ):
-                        visit(path, rests)
-
         followed: set[str] = set()
-        waiting = list(self._patterns())
-        while waiting:
-            patterns, waiting = waiting, []
-            visit("", patterns)
+        patterns = list(self._patterns())
+        while patterns:
+            matches = dict(self._matching("", patterns))
+            found.update(matches)
+            links = {path for path, is_link in matches.items() if is_link} - followed
+            followed |= links
+            targets = (
+                posixpath.join(posixpath.dirname(link), os.readlink(self.folder / link)) for link in links
+            )
+            patterns = list(map(_parts, targets))
         return sorted(found)
 
     @contextmanager
@@ -118,6 +119,11 @@ class BuildContext:
             key = hashlib.file_digest(file, "sha256").hexdigest() if paths else ""
             file.seek(0)
             yield key, file
+
+
+def _parts(path: str) -> list[str]:
+    """As in Docker, a path cannot leave the context."""
+    return [part for part in posixpath.normpath(f"/{path}").split("/") if part]
 
 
 def _fits(name: str, pattern: str) -> bool:

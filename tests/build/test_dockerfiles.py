@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 
+import psutil
 import pytest
 
 from aenv_cli.client import Client
@@ -218,8 +219,9 @@ def test_a_build_that_its_node_did_not_outlive_reads_as_failed(tmp_path):
     with scratch_node(tmp_path / "home") as node:
         node.aenv("build", "-d", tmp_path / "context", "-t", "cut", "--probe", 1, "--mem", 256)
         eventually(lambda: "Booting" in _log_so_far(node, "cut") and machines(node))
-        os.kill(node.pid, signal.SIGKILL)
-        eventually(lambda: not node.pid)
+        killed = psutil.Process(node.pid)
+        killed.kill()
+        eventually(lambda: killed not in node.processes())
         watched = node.aenv("template", "watch", "cut", check=False)
         assert "the node stopped before the build was done" in watched.stderr
         assert not machines(node)

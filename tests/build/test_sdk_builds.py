@@ -125,6 +125,9 @@ def test_a_failure_gives_its_step_and_deleting_cancels(server):
     assert (status["status"], status["reason"]["step"], len(status["logEntries"])) == ("error", "1", 3)
     assert not Template.exists("broken")
 
+    with pytest.raises(BuildException, match="the start command `echo no; exit 4` exited with status 4: no"):
+        build(Template().from_template("tiny").set_start_cmd("echo no; exit 4", "false"), "broken")
+
     Template.build_in_background(Template().from_template("tiny").run_cmd("sleep 1000"), "broken")
     eventually(lambda: machines(server.node))
     assert server.api.delete("/templates/broken").status_code == 204
@@ -144,7 +147,7 @@ def test_an_upload_link_opens_its_own_key_only(server):
         link["url"][:-1],
     ):
         assert server.anyone.put(url, content=b"x").status_code == 403
-    assert server.api.get(f"{path}/files/..").status_code in (400, 404)
+    assert server.api.get(f"{path}/files/%2E%2E").status_code == 400
     assert server.anyone.put(link["url"], content=tar_of({"f": b"x" * 999})[:700]).status_code == 204
     assert server.api.get(f"{path}/files/abc").json()["present"] is True
 

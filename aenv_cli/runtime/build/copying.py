@@ -47,9 +47,6 @@ class Ids:
     gid: int
 
 
-ROOT = Ids(0, 0)
-
-
 async def make_folder(files: Files, path: str, owner: Owner | None) -> bool:
     """Make a folder and its parents where they are missing. Return whether it is new."""
     if found := await GuestTree(files).find(path):

@@ -11,7 +11,7 @@ from aenv_cli.errors import AenvError, InvalidInput, error_class
 from aenv_cli.registry.manifest import Manifest
 from aenv_cli.runtime.agent import Agent
 from aenv_cli.runtime.build import context
-from aenv_cli.runtime.build.copying import Source, make_folder
+from aenv_cli.runtime.build.copying import Source
 from aenv_cli.runtime.build.stage import CommandFailed, Stage
 from aenv_cli.runtime.build.steps import (
     LateSources,
@@ -261,7 +261,6 @@ class _Reader:
         command = self.stage.command(self._argv(instruction, script), args=self.arguments)
 
         async def action(agent: Agent) -> None:
-            await make_folder(agent.files, command.cwd or "/", None)
             if program:
                 await agent.files.write(_SCRIPT, program.encode(), mode=0o755)
             try:

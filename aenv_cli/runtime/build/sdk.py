@@ -66,7 +66,14 @@ class SdkPlan:
                 workshop.log.step = str(number)
                 stage.force |= step.force
                 await _do(workshop, stage, step, f"[{number}/{len(self.steps)}] ")
-        return await workshop.finish(self._with_commands(stage), Readiness(), force=stage.force)
+        built = self._with_commands(stage)
+        try:
+            return await workshop.finish(built, Readiness(), force=stage.force)
+        except InvalidInput as error:
+            message = error.message
+            for wrapped, as_given in ((built.start_cmd, self.start_cmd), (built.ready_cmd, self.ready_cmd)):
+                message = message.replace(f"`{wrapped}`", f"`{as_given or wrapped}`")
+            raise InvalidInput(message, hint="try it in a sandbox of a template without it") from None
 
     def _with_commands(self, stage: Stage) -> Manifest:
         """Those of a template that it is built from stay, unless it has its own."""

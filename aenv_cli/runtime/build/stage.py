@@ -14,6 +14,7 @@ from aenv_cli.errors import InvalidInput, LimitExceeded
 from aenv_cli.registry.layers import Lease
 from aenv_cli.registry.manifest import ImageConfig, Manifest, Volume
 from aenv_cli.runtime.agent import Agent, Command, Files
+from aenv_cli.runtime.build.copying import make_folder
 from aenv_cli.runtime.build.log import BuildLog, CommandOutput
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.guest import DEFAULT_PATH
@@ -119,6 +120,7 @@ class Stage:
 
     async def run(self, agent: Agent, command: Command) -> None:
         """Run a command with its output in the log, then end every process that it left behind."""
+        await make_folder(agent.files, command.cwd or "/", None)  # An image may lack its own WORKDIR.
         async with _children_in_cgroup(agent.files) as cgroup:
             process = await agent.spawn(command)
         output = CommandOutput(self._log)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from aenv_cli.registry.manifest import ImageConfig
 from aenv_cli.runtime.boot.packages import cached, run_tool, unpack_packages
-from aenv_cli.runtime.templates import base
+from aenv_cli.runtime.templates import base, interpreter
 
 
 @dataclass(frozen=True)
@@ -65,4 +65,14 @@ def _base() -> Builtin:
     return Builtin([base.base_layer()], base.CONFIG, ready_cmd=base.READY_CMD)
 
 
-BUILTINS: dict[str, Callable[[], Builtin]] = {"tiny": _tiny, "base": _base}
+def _interpreter() -> Builtin:
+    return Builtin(
+        interpreter.interpreter_layers(), base.CONFIG, interpreter.START_CMD, interpreter.READY_CMD
+    )
+
+
+BUILTINS: dict[str, Callable[[], Builtin]] = {
+    "tiny": _tiny,
+    "base": _base,
+    "code-interpreter-v1": _interpreter,
+}
