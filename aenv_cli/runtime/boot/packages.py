@@ -40,15 +40,15 @@ def cached(name: str, make: Callable[[Path], None]) -> Path:
     return folder
 
 
-def run_tool(argv: Sequence[str], *, hint: str, cwd: Path | None = None) -> str:
+def run_tool(argv: Sequence[str], *, hint: str, cwd: Path | None = None, seconds: int = _TOOL_TIMEOUT) -> str:
     try:
         done = subprocess.run(
-            argv, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_TOOL_TIMEOUT
+            argv, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=seconds
         )
     except FileNotFoundError:
         raise MissingDependency(f"{argv[0]} is not installed", hint=hint) from None
     except subprocess.TimeoutExpired:
-        raise MissingDependency(f"{argv[0]} did not finish in {_TOOL_TIMEOUT} s", hint=hint) from None
+        raise MissingDependency(f"{argv[0]} did not finish in {seconds} s", hint=hint) from None
     if done.returncode:
         lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
         cause = next((line for line in lines if line.startswith("E:")), lines[-1])

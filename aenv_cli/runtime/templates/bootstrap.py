@@ -12,6 +12,7 @@ from pathlib import Path
 from aenv_cli.errors import MissingDependency
 from aenv_cli.runtime.boot.packages import cached, run_tool
 
+_BOOTSTRAP_SECONDS = 3600
 _HINT = "run `sudo apt-get update && sudo apt-get install mmdebstrap uidmap`"
 _KEYRINGS = {
     "Debian": "/usr/share/keyrings/debian-archive-keyring.gpg",
@@ -41,7 +42,7 @@ def bootstrap(target: Path, packages: Sequence[str], script: str = ":") -> None:
     (target.parent / "sources.list").write_text(public)
     (target.parent / "customize").write_text(f"set -e\n{script}\n{_FORGET_HOST}\nrm /customize\n")
     argv = [
-        *("env", "-u", "SOURCE_DATE_EPOCH", "nice", "mmdebstrap", "--variant=minbase", "--format=tar"),
+        *("mmdebstrap", "--variant=minbase", "--format=tar"),
         f"--mode={'unshare' if os.geteuid() else 'root'}",
         f"--keyring={_KEYRINGS[origin]}",
         f"--include={','.join(('ca-certificates', *packages))}",
@@ -52,7 +53,7 @@ def bootstrap(target: Path, packages: Sequence[str], script: str = ":") -> None:
         '--customize-hook=chroot "$1" sh /customize',
         *(suite, target.name, *sources),
     ]
-    run_tool(argv, hint=_HINT, cwd=target.parent)
+    run_tool(argv, hint=_HINT, cwd=target.parent, seconds=_BOOTSTRAP_SECONDS)
 
 
 def distribution_sources(listing: str, suite: str) -> tuple[str, list[str]]:
