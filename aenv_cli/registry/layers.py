@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from aenv_cli.files import write_atomically
+from aenv_cli.registry.documents import parse
 from aenv_cli.registry.manifest import Record
 
 
@@ -48,8 +49,9 @@ class LayerStore:
 
     def copies(self, layer: str) -> tuple[RemoteBlob, ...]:
         """Return the remote copies of a layer, the one last recorded first."""
+        path = self._origin_path(layer)
         try:
-            return _Origin.model_validate_json(self._origin_path(layer).read_bytes()).copies
+            return parse(_Origin, path.read_bytes(), str(path), hint="run `aenv fsck`").copies
         except FileNotFoundError:
             return ()
 

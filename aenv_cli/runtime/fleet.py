@@ -3,12 +3,12 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from weakref import WeakValueDictionary
 
 from aenv_cli.config import Home, Settings
 from aenv_cli.errors import AenvError, Busy, NoSpace, NotFound
-from aenv_cli.registry.layers import LayerStore
+from aenv_cli.registry.layers import LayerStore, Lease
 from aenv_cli.registry.manifest import Volume
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.host import Host, machines_folder, start_storage
@@ -53,8 +53,7 @@ class Fleet:
         self._host_lock = asyncio.Lock()
         self._recovered = False
         # Machines of the last node may need layers that no snapshot lists. Once adopted they hold their own.
-        self._until_recovered = ExitStack()
-        inherited = self._until_recovered.enter_context(layers.lease())
+        self._until_recovered = inherited = Lease(layers)
         inherited.hold_all(layers_of_disks(home.layers))
         for sandbox in catalog.sandboxes.by_start(["running"]):
             inherited.hold_all(self._snapshots.get(sandbox.snapshot_id).manifest.layers)
@@ -242,7 +241,7 @@ class Fleet:
         await end_machines(machines_folder(self._home), but=alive)
         self._recovered = True
         self._release_orphans()
-        self._until_recovered.close()
+        self._until_recovered.release(self._until_recovered.held)
         self._janitor.consider(layers=self._layers.ids())
 
     async def _watch_storage(self) -> None:

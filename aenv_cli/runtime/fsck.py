@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -42,6 +42,8 @@ class Report(Record):
 
 async def check_home(node: Node, *, deep: bool = False) -> Report:
     """`deep` reads every byte, and compares each local layer with its copy in a store."""
+    with suppress(AenvError):  # What was removed a moment ago is then gone, and not reported.
+        await node.janitor.flush()
     with step("check the home"):
         found = await asyncio.to_thread(audit, node.home.catalog)
         problems = [Problem(outcome="lost", subject="catalog", detail=fault) for fault in found.faults]
@@ -83,10 +85,6 @@ class _LayerCheck:
             return self._problem("unreachable", layer, error.message)
         except (CorruptData, NotFound) as error:
             return self._problem("lost", layer, error.message)
-        except ValueError:
-            return self._problem(
-                "lost", layer, "its record of remote copies is damaged, or from a newer aenv"
-            )
 
     def _examine(self, layer: str, report: Progress) -> str | None:
         """Return what is wrong with the local file. What is wrong with the only other copy is raised."""
@@ -165,6 +163,12 @@ class _LayerCheck:
     def _problem(self, outcome: Outcome, layer: str, detail: str) -> Problem:
         catalog = self._node.catalog
         users = catalog.snapshots.using_layer(layer)
+        if outcome == "lost":
+            cached = [one.id for one in map(catalog.snapshots.get, users) if one and one.kind == "cached"]
+            for snapshot_id in cached:
+                self._node.snapshots.discard(snapshot_id)
+            if len(cached) == len(users) and not any(map(catalog.sandboxes.based_on, users)):
+                outcome, detail = "repaired", f"dropped, to be made again: {detail}"
         visible = [one for one in map(catalog.snapshots.find, users) if one]
         sandboxes = [sandbox for user in users for sandbox in catalog.sandboxes.based_on(user)]
         return Problem(

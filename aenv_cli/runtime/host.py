@@ -13,6 +13,7 @@ from aenv_cli.runtime.network import Network
 from aenv_cli.runtime.records import MachineRecord
 from aenv_cli.runtime.storage import Storage
 from aenv_cli.runtime.vmm import Rates, Vmm, cgroups, choose_vmm, end_machines
+from aenv_cli.runtime.vmm.choice import Choice
 from aenv_cli.runtime.vmm.process import start_time
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,17 @@ async def start_storage(home: Home, settings: Settings) -> Storage:
     )
 
 
+async def _choose_for(machines: Collection[MachineRecord], settings: Settings) -> Choice:
+    """Only the VMM that started a machine can adopt it, so that one wins over the settings."""
+    in_use = next((one.platform.vmm for one in machines if start_time(one.pid) == one.started), "")
+    if not in_use or settings.vmm in ("auto", in_use):
+        choice = await choose_vmm(settings)
+        if in_use in ("", choice.vmm.platform.vmm):
+            return choice
+    log.warning("keeping to %s until `aenv daemon stop`: sandboxes run on it", in_use)
+    return await choose_vmm(replace(settings, vmm="qemu" if in_use == "qemu" else "firecracker"))
+
+
 @dataclass
 class Host:
     home: Home
@@ -51,11 +63,7 @@ class Host:
         cls, home: Home, settings: Settings, layers: LayerStore, machines: Collection[MachineRecord]
     ) -> "Host":
         """`machines` are those that an earlier node left running."""
-        choice = await choose_vmm(settings)
-        in_use = {one.platform.vmm for one in machines if start_time(one.pid) == one.started}
-        if in_use - {choice.vmm.platform.vmm}:
-            log.warning("keeping to %s until `aenv daemon stop`: sandboxes run on it", *in_use)
-            choice = await choose_vmm(replace(settings, vmm="qemu" if "qemu" in in_use else "firecracker"))
+        choice = await _choose_for(machines, settings)
         log.info("%s", choice.reason)
         machines_folder(home).mkdir(mode=0o700, exist_ok=True)
         storage = await start_storage(home, settings)

@@ -23,13 +23,14 @@ from aenv_cli.runtime.records import MachineRecord, new_id, now
 from aenv_cli.runtime.room import check_room, check_room_to_flush
 from aenv_cli.runtime.tasks import in_background, to_the_end
 from aenv_cli.runtime.vmm import Disk, Machine, MachineSpec, VmProcess, cgroups, check_restorable
-from aenv_cli.runtime.vmm.console import last_words
+from aenv_cli.runtime.vmm.console import CONSOLE_LOG, last_words, read_log
 
 log = logging.getLogger(__name__)
 
 # A first answer can wait on a lazy layer whose store is away, which the storage process bounds.
 ANSWER_TIMEOUT = 150
 SYNC_TIMEOUT = 120
+_CONSOLE_TAIL = 8192
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,9 @@ class Instance:
         try:
             await instance._launch(egress, recording)
         except BaseException:
+            with contextlib.suppress(OSError):
+                if console := read_log(instance.folder / CONSOLE_LOG, _CONSOLE_TAIL).decode(errors="replace"):
+                    log.warning("a machine did not start, and its console ends with: %s", console)
             await instance.destroy()
             raise
         return instance

@@ -11,6 +11,8 @@ from aenv_cli.runtime.agent import Agent
 
 # No snapshot is smaller than this.
 LEAST_BYTES = 1 << 20
+# ext4 counts up to this much as free that not even root may have.
+_FILE_SYSTEMS_OWN = 16 << 20
 _ASK_SECONDS = 10
 
 
@@ -18,7 +20,8 @@ def free_bytes(folder: Path) -> float:
     status = os.statvfs(folder)
     if not status.f_blocks:  # The file system does not say.
         return float("inf")
-    return (status.f_bavail if os.geteuid() else status.f_bfree) * status.f_frsize
+    for_root = 0 if os.geteuid() else status.f_bfree * status.f_frsize - _FILE_SYSTEMS_OWN
+    return max(status.f_bavail * status.f_frsize, for_root)
 
 
 def check_room(folder: Path, size: int = 0) -> None:

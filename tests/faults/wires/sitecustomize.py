@@ -1,0 +1,73 @@
+"""Lays trip wires in the node and the storage process, when a test puts this folder on their PYTHONPATH.
+
+A wire is armed while a socket of its name exists. A thread that meets it connects, and waits for the test to
+hang up. So a test can act at an exact step, and the product holds no hook.
+"""
+
+import contextlib
+import functools
+import inspect
+import os
+import pkgutil
+import socket
+import sys
+
+NODE = {
+    "convert": "registry.convert.disks:run_worker",
+    "attach": "runtime.storage.client:Storage.attach_disk",
+    "spawn": "runtime.vmm.process:VmProcess.__init__",
+    "launch": "runtime.instance:Instance._launch",
+    "save": "runtime.instance:Instance._save",
+    "scan": "runtime.vmm.qemu:written_pages",
+    "write-memory": "overlaybd.writer:LayerWriter.finish",
+    "commit": "runtime.fleet:Fleet.commit",
+    "add": "runtime.snapshots:Snapshots.add",
+    "detach": "runtime.instance:Instance._detach_volumes",
+    "sync-layers": "runtime.janitor:Janitor.sync_layers",
+    "sync-catalog": "runtime.catalog.database:Catalog.sync",
+    "delete": "registry.layers:LayerStore.empty_trash",
+    "swap": "runtime.merger:Merger._swap",
+    "upload": "registry.objects.directory:DirectoryStore.upload",
+    "note-copy": "registry.layers:LayerStore.add_copy",
+    "take-over": "runtime.fleet:Fleet._recover",
+}
+STORAGE = {
+    "record": "runtime.storage.recovery:Workspace.save",
+    "seal": "overlaybd.writable:WritableLayer.seal",
+    "discard": "overlaybd.writable:WritableLayer.discard",
+}
+
+
+def trip(name):
+    with contextlib.suppress(OSError):
+        if os.path.exists(path := os.path.join(os.environ["TRIP_WIRES"], name)):
+            with socket.socket(socket.AF_UNIX) as wire:
+                wire.connect(path)
+                wire.recv(1)
+
+
+def lay(step, target):
+    module, _, qualified = target.partition(":")
+    *classes, name = qualified.split(".")
+    owner = pkgutil.resolve_name(f"aenv_cli.{module}:{'.'.join(classes)}")
+    function = getattr(owner, name)
+
+    def plain(*args, **kwargs):
+        trip(f"before-{step}")
+        result = function(*args, **kwargs)
+        trip(f"after-{step}")
+        return result
+
+    async def awaiting(*args, **kwargs):
+        trip(f"before-{step}")
+        result = await function(*args, **kwargs)
+        trip(f"after-{step}")
+        return result
+
+    wrapper = awaiting if inspect.iscoroutinefunction(function) else plain
+    setattr(owner, name, functools.wraps(function)(wrapper))
+
+
+for program, steps in (("aenv_cli.server", NODE), ("aenv_cli.runtime.storage", STORAGE)):
+    for step, target in steps.items() if program in sys.orig_argv else ():
+        lay(step, target)
