@@ -70,6 +70,11 @@ def _copier(source: BlobSource) -> Callable[[int, memoryview], None]:
     return read_into
 
 
+def ending_bytes(size: int) -> int:
+    """Guess how much of a stored layer's end holds its jump table and its index."""
+    return min(size, (32 << 10) + size // 2048)
+
+
 def unwrap(source: BlobSource) -> BlobSource:
     """Return the plain LSMT file inside a tar, a ZFile or both."""
     source = untar(source)

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from aenv_cli.errors import CorruptData, MissingDependency, NotFound, Unsupported
 from aenv_cli.overlaybd import BlobSource, Chain, FileSource, Layer
-from aenv_cli.overlaybd.layer import is_compressed, untar
+from aenv_cli.overlaybd.layer import ending_bytes, is_compressed, untar
 from aenv_cli.overlaybd.source import file_errors
 from aenv_cli.overlaybd.zfile import ZFile
 from aenv_cli.registry import oci
@@ -44,12 +44,29 @@ def is_native(source: ImageSource) -> bool:
     return any(marked)
 
 
+class _KeptEnding:
+    """A remote layer whose end, which opening it reads piece by piece, comes in one request."""
+
+    def __init__(self, reader: RangeReader) -> None:
+        self.size = reader.size
+        self._reader = reader
+        self._start = self.size - ending_bytes(self.size)
+        self._ending = b""
+
+    def read_at(self, offset: int, length: int) -> bytes:
+        if offset < self._start:
+            return self._reader.read_at(offset, length)
+        self._ending = self._ending or self._reader.read_at(self._start, self.size - self._start)
+        return self._ending[offset - self._start :][:length]
+
+
 class NativeImage:
     def __init__(self, source: ImageSource, mover: LayerMover, access: Access) -> None:
         self._source = source
         self._mover = mover
         self._access = access
         self._transfer = mover.transfer
+        self._readers: dict[str, _KeptEnding] = {}
         self._location = source.repository.location if source.repository else ""
 
     def pull(self, *, eager: bool) -> Volume:
@@ -79,7 +96,9 @@ class NativeImage:
         return RemoteBlob(location=self._location, digest=blob.digest, size=blob.size)
 
     def _patiently(self, blob: oci.Descriptor, look: Callable[[BlobSource], T]) -> T:
-        reader = RangeReader(self._copy(blob), self._source.stream)
+        reader = self._readers.setdefault(
+            blob.digest, _KeptEnding(RangeReader(self._copy(blob), self._source.stream))
+        )
         return retrying(lambda: look(reader), TRANSFER_PATIENCE_SECONDS, self._transfer.sleep)
 
     def _record(self, blob: oci.Descriptor) -> bool:

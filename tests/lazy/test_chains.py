@@ -1,5 +1,7 @@
 """Chains keep only what is live, and merging changes nothing that a guest can see."""
 
+import hashlib
+
 import pytest
 
 from aenv_cli.runtime.merger import DEPTH, WASTE_BYTES, choose_top
@@ -16,9 +18,10 @@ def node(tmp_path_factory):
 
 
 def rewrite(sandbox, megabytes: int) -> str:
-    """Replace /big as a shell does, which frees its blocks and takes others, and return its checksum."""
+    """Replace /big as a shell does, freeing its blocks and taking others. Return what md5sum should say."""
     fill(sandbox, "/big", megabytes)
-    return sh(sandbox, "sync; md5sum /big")
+    seed = sandbox.exec("sync; head -c 1048576 /big", check=True).stdout
+    return f"{hashlib.md5(seed * megabytes).hexdigest()}  /big"
 
 
 def from_disk(sandbox, script: str) -> str:

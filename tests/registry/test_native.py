@@ -59,6 +59,8 @@ def test_a_disk_goes_through_a_registry(host, other, registry, front, tmp_path, 
     assert (pulled.config, pulled.disk.size, other.local()) == (config, DISK_SIZE, set())
     ranges = [seen.headers["Range"][6:].split("-") for seen in front.requests("GET", "/blobs/")]
     assert sum(int(end) - int(start) for start, end in ranges) < len(BIG) / 10
+    # The configuration, each layer's end, and at most the superblocks of two.
+    assert len(ranges) <= 1 + len(blobs) + 2
     assert other.cat(pulled.disk, "/big", "/a") == BIG + b"hi"
 
     skopeo(

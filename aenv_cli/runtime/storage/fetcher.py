@@ -10,13 +10,13 @@ from typing import TypeVar
 
 from aenv_cli.errors import AenvError, CorruptData, NotFound, RemoteError
 from aenv_cli.overlaybd import Layer
-from aenv_cli.overlaybd.layer import is_compressed, untar
+from aenv_cli.overlaybd.layer import ending_bytes, is_compressed, untar
 from aenv_cli.overlaybd.source import Window
 from aenv_cli.overlaybd.zfile import ZFile
 from aenv_cli.registry.layers import LayerStore, RemoteBlob
 from aenv_cli.registry.remote import Remotes
 from aenv_cli.registry.retry import Backoff, Refused
-from aenv_cli.runtime.storage.cache import BLOCK, Cache
+from aenv_cli.runtime.storage.cache import Cache
 from aenv_cli.runtime.storage.lazy import LazyBlob
 
 T = TypeVar("T")
@@ -31,11 +31,6 @@ _STORED = "raw"
 
 def _key(blob: RemoteBlob) -> str:
     return hashlib.sha256(f"{blob.digest}/{blob.size}".encode()).hexdigest()[:32]
-
-
-def _tail_bytes(size: int) -> int:
-    """Guess how much of a blob's end holds its jump table and its index."""
-    return min(size, BLOCK + size // 2048)
 
 
 class Fetcher:
@@ -77,7 +72,7 @@ class Fetcher:
 
         stored = LazyBlob(_key(blob) + _STORED, blob.size, fetch, self.cache)
         try:
-            stored.read_at(blob.size - _tail_bytes(blob.size), _tail_bytes(blob.size))
+            stored.read_at(blob.size - ending_bytes(blob.size), ending_bytes(blob.size))
             source = untar(stored)
             if is_compressed(source):
                 start = source.start if isinstance(source, Window) else 0
