@@ -6,7 +6,7 @@ set -euo pipefail
 cd "$CHECKOUT"
 
 install_packages "${HOST_PACKAGES[@]}" docker-registry skopeo umoci busybox-static iproute2 iptables \
-    attr zstd git shellcheck tmux fio
+    attr zstd git shellcheck tmux zsh fish fio
 command -v npm >/dev/null || install_packages nodejs npm
 install_checkout '[dev]'
 

@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from os import PathLike
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
+from aenv_cli.client.builds import Builds
 from aenv_cli.client.cancelling import Scope, current_scope
 from aenv_cli.client.client import Client
 from aenv_cli.client.files import Files
@@ -146,6 +147,13 @@ class AsyncFiles(_Twin[Files]):
     download = _awaitable(Files.download)
 
 
+class AsyncBuilds(_Twin[Builds]):
+    start = _awaitable(Builds.start)
+    start_pull = _awaitable(Builds.start_pull)
+    wait = _awaitable(Builds.wait)
+    cancel = _awaitable(Builds.cancel)
+
+
 class AsyncSandboxes(list["AsyncSandbox"]):
     """As a context manager it removes, at the end, those that are still in the list."""
 
@@ -205,6 +213,7 @@ class AsyncClient(_Twin[Client]):
         self, url: str | None = None, *, api_key: str | None = None, home: str | PathLike[str] | None = None
     ) -> None:
         super().__init__(Client(url, api_key=api_key, home=home))
+        self.builds = AsyncBuilds(self.blocking.builds)
 
     async def __aenter__(self) -> Self:
         return self

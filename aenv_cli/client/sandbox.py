@@ -158,13 +158,20 @@ class Sandbox:
         if rest:
             yield _console_line(rest)
 
-    def fork(self, count: int = 1, *, timeout: int | None = None) -> "Sandboxes":
-        """Start copies, with this one's files and processes. If any fails, ForkFailed holds the others."""
+    def fork(self, count: int = 1, *, timeout: int | None = None, partial: bool = False) -> "Sandboxes":
+        """Start copies, with this one's files and processes.
+
+        If any fails, ForkFailed is raised and the others are removed. With `partial` they stay, in `started`.
+        """
         body = {"count": count, "timeout": timeout}
         results = self._connection.call("POST", "/sandbox/fork", {"sandbox": self.reference}, body)
         children = Sandboxes(Sandbox(self._connection, one["sandbox"]) for one in results if "sandbox" in one)
         if errors := [error_of(one["error"]) for one in results if "error" in one]:
-            raise ForkFailed(children, errors)
+            failure = ForkFailed(children, errors)
+            if not partial:
+                children.__exit__()
+                children.clear()
+            raise failure
         return children
 
     def remove(self) -> None:

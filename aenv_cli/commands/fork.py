@@ -24,7 +24,7 @@ def fork(
     status = 0
     with Client() as client:
         try:
-            children = client.sandbox(sandbox).fork(count, timeout=timeout)
+            children = client.sandbox(sandbox).fork(count, timeout=timeout, partial=True)
         except ForkFailed as failure:
             complain(failure)
             children, status = failure.started, 1

@@ -76,6 +76,9 @@ async def attended(node: Node, sandbox_id: str) -> AsyncIterator[Guest]:
             yield guest
         except GuestUnresponsive as error:
             raise await _why_gone(node, sandbox_id, error) from None
+        except GuestFileError as error:
+            error.hint = error.hint or f"`aenv exec {sandbox_id} ls -l FOLDER` shows what is there"
+            raise
 
 
 async def _why_gone(node: Node, sandbox_id: str, error: AenvError) -> AenvError:
