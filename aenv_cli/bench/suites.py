@@ -15,6 +15,7 @@ SUITES = {
     "chains": False,
     "conversion": False,
     "disks": False,
+    "cluster": False,
 }
 
 

@@ -92,7 +92,7 @@ class Cluster:
                 cordoned=bool(node.catalog.get_meta(_CORDONED)),
             )
             charter = await sign_charter(etcd, node.home, settings)
-            home = node.home.root.stat()
+            node.leave_running, home = True, node.home.root.stat()
             session = Session(lifeline, fence, member, f"{boot_id()} {home.st_dev} {home.st_ino}")
             cluster = cls(node, charter, etcd, fence, session)
             for part in (cluster.peers, cluster.ledger, cluster.library, cluster._takeover, cluster._review):

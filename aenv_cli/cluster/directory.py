@@ -106,8 +106,9 @@ class Directory:
         etcd, key = self._etcd, SANDBOX_NAMES + sandbox.options.name
         await etcd.commit([etcd.delete(key)], only_if=[etcd.holds(key, sandbox.id)])
 
-    async def _indexed(self, prefix: str, after: str = "", size: int = BATCH) -> AsyncIterator[Found]:
-        async for page in self._etcd.pages(prefix, after=after, size=size):
+    async def _indexed(self, prefix: str, after: str = "") -> AsyncIterator[Found]:
+        # One more than a full page of a listing, which tells whether another follows.
+        async for page in self._etcd.pages(prefix, after=after, size=BATCH + 1):
             keys = (self._etcd.key(SANDBOXES + item.value.decode()) for item in page)
             for items in await self._etcd.read_all(*keys):
                 if items:

@@ -155,11 +155,11 @@ class Etcd:
         return next(iter(await self.read(self.key(key))), None)
 
     async def read_all(self, *ranges: Json) -> list[list[Item]]:
-        """Read up to BATCH ranges as of one moment."""
+        """Read several ranges as of one moment. Each counts as an operation of a transaction."""
         reply = await self._call("kv/txn", {"success": [{"request_range": keys} for keys in ranges]})
         return [self._items(one["response_range"]) for one in reply.get("responses", ())]
 
-    async def pages(self, prefix: str, *, after: str = "", size: int = BATCH) -> AsyncIterator[list[Item]]:
+    async def pages(self, prefix: str, *, after: str = "", size: int) -> AsyncIterator[list[Item]]:
         while page := await self.read(self.under(prefix, after=after, limit=size)):
             yield page
             if len(page) < size:

@@ -75,7 +75,7 @@ class Forks:
     async def start(self, request: Children) -> Started:
         """Start the share of a fork that another node has sent."""
         with self._node.janitor.pinning(request.stored.id), noting_chores() as writes:
-            await self._holdings.fetch(request.stored)
+            await self._holdings.fetch(request.stored, request.children[0].template_id)
             snapshot = self._node.snapshots.get(request.stored.id)
             results = await self._node.sandboxes.start_children(request.children, snapshot)
             await finished(*writes)

@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 
 from aenv_cli.cluster.layout import Charter, Stored
 from aenv_cli.errors import NotFound
+from aenv_cli.registry.manifest import Manifest
 from aenv_cli.registry.objects import open_store
 from aenv_cli.registry.stores import layout, pull_snapshot
 from aenv_cli.runtime.node import Node
@@ -99,7 +100,15 @@ class Holdings:
     async def delete(self, root: str) -> None:
         await in_thread(lambda _: self.store.delete(layout.snapshot_key(root)))
 
-    async def fetch(self, stored: Stored) -> None:
+    def _with_prefetch(self, manifest: Manifest, template_id: str) -> Manifest:
+        """Borrow the template's list of first reads: the guest's kernel and agent are still where they were."""
+        template, frozen = self._node.catalog.snapshots.get(template_id), manifest.frozen
+        saved = template.manifest.frozen if template else None
+        if not (frozen and saved) or frozen.prefetch or saved.memory.layers[:1] != frozen.memory.layers[:1]:
+            return manifest
+        return manifest.model_copy(update={"frozen": frozen.model_copy(update={"prefetch": saved.prefetch})})
+
+    async def fetch(self, stored: Stored, template_id: str = "") -> None:
         """Make a snapshot known here, as an internal one, without its data. The caller pins it."""
         node = self._node
         async with self._downloads:
@@ -108,7 +117,9 @@ class Holdings:
             with node.layers.lease() as lease, step(f"fetch snapshot {stored.id}"):
                 url = f"{self._charter.store}/{stored.root}"
                 pull = partial(pull_snapshot, url, lease, NODE_ACCESS, remotes=node.transfers.remotes)
-                manifest = await in_thread(lambda report: pull(progress=report))
+                manifest = self._with_prefetch(
+                    await in_thread(lambda report: pull(progress=report)), template_id
+                )
                 if not node.catalog.snapshots.get(stored.id):
                     facts = {"sandbox_id": stored.sandbox_id, "source": stored.source, "size": stored.size}
                     node.snapshots.add(

@@ -82,6 +82,11 @@ class Library:
         snapshot, stored = self._table.get(snapshot_id), None
         if snapshot and snapshot.kind in ("template", "snapshot") and own_key not in self._agreed:
             stored = await self._holdings.share(snapshot)
+        elif own_key in self._agreed and (not snapshot or snapshot.kind == "internal"):
+            # What has taken its names goes first, so that they never stand for nothing.
+            local = self._local()
+            heirs = {local.get(key) for key, value in self._agreed.items() if value == snapshot_id}
+            await finished(*map(self._shares.plan, filter(None, heirs - {snapshot_id})))
         async with self._lock:
             local = self._local()
             puts = [key for key, value in local.items() if value == snapshot_id != self._agreed.get(key)]
@@ -197,6 +202,9 @@ class Library:
                 if not is_tagged and all(one.is_over for one in self._builds.of_name(build.name)):
                     self._builds.forget_name(build.name)
             self._agree(key, None)
+        for key, value in list(self._agreed.items()):
+            if SNAPSHOT + value not in self._agreed:  # It went with its snapshot.
+                self._agree(key, None)
 
     @asynccontextmanager
     async def _exclusively(self, subject: str) -> AsyncIterator[None]:

@@ -153,7 +153,7 @@ class Moves:
             for part, stored in (("snapshot", saved.snapshot), ("salvage", saved.salvage)):
                 if stored:
                     pins.enter_context(node.janitor.pinning(stored.id))
-                    await self._holdings.fetch(stored)
+                    await self._holdings.fetch(stored, former.sandbox.template_id)
                     secured[part] = await self._holdings.hold(stored.id)
             sandbox = _as_saved(former.sandbox, saved, former.node)
             entry = Entry(

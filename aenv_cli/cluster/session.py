@@ -78,16 +78,19 @@ class Session:
         return is_held
 
     async def keep(self) -> None:
-        was_open = False
+        was_open = was_failing = False
         while True:
             try:
                 self._fence.guard()
                 if not (self.term and await self._renew()):
-                    log.warning("the node has lost its lease, and joins again")
                     self._fence.permit(0)
                     await self.join()
+                    log.warning("the node had lost its lease, and has a new one")
+                was_failing = False
             except (AenvError, OSError) as error:
-                log.warning("cannot renew the node's lease: %s", error)
+                if not was_failing:
+                    log.warning("cannot renew the node's lease: %s", error)
+                was_failing = True
             if was_open and not self._fence.is_open:
                 log.error("the node's permit has ended: its sandboxes stand still")
             was_open = self._fence.is_open

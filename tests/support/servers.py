@@ -244,14 +244,14 @@ class S3Server:
 
 
 @contextmanager
-def s3_server(folder: Path, *, tls: Certificate | None = None) -> Iterator[S3Server]:
+def s3_server(folder: Path, *, tls: Certificate | None = None, host: str = "127.0.0.1") -> Iterator[S3Server]:
     """Run MinIO, or moto's server where MinIO is absent, with one empty bucket."""
     (folder / "data").mkdir(parents=True, exist_ok=True)
     port = free_port()
-    endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{port}"
+    endpoint = f"{'https' if tls else 'http'}://{host}:{port}"
     access_key, secret_key = "tests-access-key", "tests-secret-key"
     if minio := shutil.which("minio"):
-        argv = [minio, "server", "--quiet", "--address", f"127.0.0.1:{port}", folder / "data"]
+        argv = [minio, "server", "--quiet", "--address", f"{host}:{port}", folder / "data"]
         argv += ["--certs-dir", tls.cert.parent] if tls else []
         ready_url = f"{endpoint}/minio/health/cluster"
         env = {"MINIO_ROOT_USER": access_key, "MINIO_ROOT_PASSWORD": secret_key, "MINIO_CI_CD": "on"}
@@ -261,7 +261,7 @@ def s3_server(folder: Path, *, tls: Certificate | None = None) -> Iterator[S3Ser
         notice = "minio is not installed: testing against moto, which only imitates S3"
         print(notice, file=sys.stderr)
         warnings.warn(notice, stacklevel=1)
-        argv = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+        argv = [sys.executable, "-m", "moto.server", "-H", host, "-p", str(port)]
         argv += ["-c", tls.cert, "-k", tls.key] if tls else []
         ready_url = endpoint
         env = {"S3_IGNORE_SUBDOMAIN_BUCKETNAME": "true"}

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aenv_cli.cluster import Cluster
 from aenv_cli.cluster.directory import Found
-from aenv_cli.cluster.layout import Member
+from aenv_cli.cluster.layout import ALIVE, Member
 from aenv_cli.cluster.peers import PEER_PATH
 from aenv_cli.cluster.placement import Need
 from aenv_cli.errors import AenvError, Busy, Conflict
@@ -28,6 +28,7 @@ from aenv_cli.server.gateway.subjects import (
     NATIVE,
     About,
     Subject,
+    context_pin,
     is_about_sandbox_itself,
     is_resume,
     subject_of,
@@ -90,6 +91,11 @@ class Gateway:
             await (await self._calls.survey(Request(scope, receive)))(scope, receive, send)
         elif about is About.PINNED:
             await self._to(await cluster.routing.pinned(subject.references[0]), scope, receive, send)
+        elif about is About.BUILD_CONTEXT:
+            # A caller on this host may name its paths, so its builds stay here.
+            pin, here = subject.references[0], cluster.session.member
+            member = await cluster.routing.pin(pin, here, BUILD_PIN_SECONDS) if not is_local(scope) else None
+            await self._to(member, scope, receive, send)
         elif about is About.NODE:
             await self._to(await cluster.living_node(subject.references[0]), scope, receive, send)
         else:
@@ -134,8 +140,10 @@ class Gateway:
             return local_reference(self._node, reference)
         return ""
 
-    async def _place_build(self, body: dict[str, Any], scope: Scope) -> Member:
+    async def _place_build(self, body: dict[str, Any], scope: Scope) -> Member | None:
         routing, pin = self._cluster.routing, template_pin(str(body.get("name") or body.get("alias")))
+        if scope["path"].startswith(NATIVE):
+            return None if is_local(scope) else await routing.pinned(context_pin(str(body.get("context"))))
         member = await routing.pinned(pin) or await self._cluster.placement.choose(Need())
         return await routing.pin(pin, member, BUILD_PIN_SECONDS)
 
@@ -205,7 +213,9 @@ class Gateway:
             view = row_of if scope["path"].startswith(NATIVE) else listed_of
             return json_response(jsonable(view(sandbox)))
         if is_about_sandbox_itself(scope) and scope["method"] == "DELETE":
-            if not await self._cluster.directory.write(found, None):
+            owner = found.entry.node
+            is_away = [self._cluster.etcd.is_at(ALIVE + owner, 0)] if owner != self._node.id else []
+            if not await self._cluster.directory.write(found, None, only_if=is_away):
                 raise Busy(f"sandbox {found.id} has just been found again", hint="try again")
             return Response(status_code=204)
         raise Conflict(

@@ -13,7 +13,7 @@ from aenv_cli.cluster.chores import Outcome, finished, noting_chores
 from aenv_cli.errors import AenvError, RemoteError
 from aenv_cli.server.connection import cut_short
 from aenv_cli.server.errors import error_response
-from aenv_cli.server.gateway.subjects import link_pin, template_pin, uses_library
+from aenv_cli.server.gateway.subjects import NATIVE, link_pin, template_pin, uses_library
 
 log = logging.getLogger(__name__)
 
@@ -84,15 +84,16 @@ class Local:
     async def _publish(self, scope: Scope, head: Message | None, body: bytes, chores: list[Outcome]) -> None:
         cluster, path = self._cluster, scope["path"]
         await finished(*chores)
-        if not head or head["status"] >= 300 or "/templates" not in path:
-            return
-        if path == "/v3/templates":
-            pin = template_pin(json.loads(body)["templateID"])
-            await cluster.routing.pin(pin, cluster.session.member, BUILD_PIN_SECONDS, replace=True)
-        elif head["status"] == 201 and (url := json.loads(body).get("url")):
-            pin = link_pin(QueryParams(urlsplit(url).query))
-            await cluster.routing.pin(pin, cluster.session.member, _LINK_PIN_SECONDS)
-        elif path.endswith("/status") and json.loads(body).get("status") == "ready":
+        status, here = head["status"] if head else 0, cluster.session.member
+        if status == 202 and path in ("/v3/templates", f"{NATIVE}/builds", f"{NATIVE}/builds/pull"):
+            # The build's later requests name it by one of these.
+            for name in filter(None, map(json.loads(body).get, ("templateID", "buildID", "name"))):
+                await cluster.routing.pin(template_pin(name), here, BUILD_PIN_SECONDS, replace=True)
+        elif status == 201 and path.startswith("/templates/") and (url := json.loads(body).get("url")):
+            await cluster.routing.pin(link_pin(QueryParams(urlsplit(url).query)), here, _LINK_PIN_SECONDS)
+        elif path == f"{NATIVE}/build/watch" or (
+            status == 200 and path.endswith("/status") and json.loads(body).get("status") == "ready"
+        ):
             await cluster.library.settled()
 
 

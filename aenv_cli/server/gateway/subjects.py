@@ -30,6 +30,7 @@ class About(Enum):
     NEW_SANDBOX = auto()
     # The builds of one template run on one node.
     NEW_BUILD = auto()
+    BUILD_CONTEXT = auto()
     PINNED = auto()
     NODE = auto()
     # Several nodes each have a part of the answer.
@@ -47,6 +48,10 @@ def template_pin(reference: str) -> str:
     return f"template {split_tag(reference)[0]}"
 
 
+def context_pin(key: str) -> str:
+    return f"context {key}"
+
+
 def link_pin(query: QueryParams) -> str:
     return f"link {query.get('signature')}"
 
@@ -59,7 +64,7 @@ def subject_of(scope: Scope) -> Subject:
     path, method, query = scope["path"], scope.get("method"), QueryParams(scope["query_string"])
     if method == "POST" and path in CREATIONS:
         return Subject(About.NEW_SANDBOX)
-    if method == "POST" and path == "/v3/templates":
+    if method == "POST" and path in ("/v3/templates", f"{NATIVE}/builds"):
         return Subject(About.NEW_BUILD)
     if method == "GET" and path in _SURVEYS:
         return Subject(About.SURVEY)
@@ -69,6 +74,10 @@ def subject_of(scope: Scope) -> Subject:
         named := [query[key] for key in _EITHER.get(path, ("sandbox",)) if key in query]
     ):
         return Subject(About.SANDBOX, tuple(named))
+    if path == f"{NATIVE}/builds/context":
+        return Subject(About.BUILD_CONTEXT, (context_pin(query.get("key", "")),))
+    if path in (f"{NATIVE}/build", f"{NATIVE}/build/watch"):
+        return Subject(About.PINNED, (template_pin(query.get("build") or query.get("template", "")),))
     if path.startswith(SIGNED_PREFIX):
         return Subject(About.PINNED, (link_pin(query),))
     if match := _TEMPLATE.fullmatch(path):

@@ -1,0 +1,136 @@
+"""What a gateway adds to a command, and how a cluster's own costs grow with its size."""
+
+import asyncio
+import os
+import secrets
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+import tomli_w
+
+from aenv_cli.bench.etcd import ScratchEtcd
+from aenv_cli.bench.report import Row, timed
+from aenv_cli.bench.rig import TEMPLATE, Rig
+from aenv_cli.bench.simulation import simulation
+from aenv_cli.client import Client, Sandbox
+from aenv_cli.config import Home, Settings
+from aenv_cli.errors import AenvError
+
+NODES, SANDBOXES = 200, 100_000
+_WARM_UP = 5
+
+
+@dataclass
+class Costs:
+    """By operation: its times in milliseconds, and how many of etcd's keys each call read."""
+
+    times: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    keys: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    etcd_bytes: int = 0
+
+
+def command_samples(routes: Sequence[Sandbox], rounds: int) -> list[list[float]]:
+    """Time a command through each handle of one sandbox, in turns so that all meet the same noise."""
+    samples: list[list[float]] = [[] for _ in routes]
+    for _ in range(_WARM_UP + rounds):
+        for sandbox, times in zip(routes, samples, strict=True):
+            with timed(times):
+                sandbox.exec(["true"], check=True)
+    return [times[_WARM_UP:] for times in samples]
+
+
+async def scale_samples(folder: Path, sizes: Sequence[tuple[int, int]], rounds: int) -> list[Costs]:
+    """Measure clusters of so many nodes and sandboxes, each on an etcd of its own, in turns."""
+    async with AsyncExitStack() as stack:
+        clusters = []
+        for index, (nodes, sandboxes) in enumerate(sizes):
+            etcd = stack.enter_context(ScratchEtcd(folder / f"etcd-{index}"))
+            cluster = await stack.enter_async_context(simulation(etcd.url))
+            await cluster.add_nodes(nodes)
+            await cluster.fill(sandboxes)
+            clusters.append((cluster, Costs(etcd_bytes=etcd.database_bytes)))
+        for _ in range(rounds):
+            for cluster, costs in clusters:
+                operations = {"create": cluster.create, "look-up": cluster.look_up, "list": cluster.list_page}
+                for name, operation in operations.items():
+                    before = cluster.etcd.keys_read
+                    with timed(costs.times[name]):
+                        await operation()
+                    costs.keys[name].append(cluster.etcd.keys_read - before)
+        return [costs for _, costs in clusters]
+
+
+def scale_rows(folder: Path, nodes: int, sandboxes: int, rounds: int) -> list[Row]:
+    tenth, full = asyncio.run(
+        scale_samples(folder, [(nodes // 10, sandboxes // 10), (nodes, sandboxes)], rounds)
+    )
+    size = f"{nodes} simulated nodes, {sandboxes:,} sandboxes"
+    rows = [
+        Row(
+            f"{name}, {size}",
+            "ms",
+            times,
+            "a tenth",
+            tenth.times[name],
+            at_most=None if name == "list" else 2,
+        )
+        for name, times in full.times.items()
+    ]
+    most = max(max(keys) for keys in full.keys.values())
+    return [
+        *rows,
+        Row("most keys that one request read", "keys", [most]),
+        Row("etcd's size for each sandbox", "B", [full.etcd_bytes / sandboxes]),
+    ]
+
+
+@contextmanager
+def _member(root: Path, settings: Settings) -> Iterator[Client]:
+    home = Home.at(root)
+    home.create()
+    home.config_file.write_text(tomli_w.dumps(asdict(settings)))
+    argv = [sys.executable, "-m", "aenv_cli", "serve", "--listen", "127.0.0.1:0"]
+    env = {**os.environ, "AENV_HOME": str(root)}
+    with (
+        home.node_log.open("wb") as log,
+        subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, stderr=log, text=True) as node,
+    ):
+        try:
+            assert node.stdout
+            if not (url := node.stdout.readline().strip().partition("=")[2]):
+                raise AenvError(f"a node did not start: {home.node_log.read_text().splitlines()[-1:]}")
+            with Client(url, home=root) as client:
+                yield client
+        finally:
+            node.terminate()
+
+
+def _gateway_row(rig: Rig) -> Row:
+    with ExitStack() as stack:
+        etcd = stack.enter_context(ScratchEtcd(rig.folder / "etcd"))
+        (rig.folder / "store").mkdir()
+        own = {"api_key": f"e2b_{secrets.token_hex(20)}", "store": (rig.folder / "store").as_uri()}
+        defaults = {name: value for name, value in asdict(Settings()).items() if name.startswith("etcd")}
+        settings = replace(
+            rig.settings, **defaults | own | {"etcd": (etcd.url,), "advertise": "", "network": "none"}
+        )
+        clients = [stack.enter_context(_member(rig.folder / name, settings)) for name in ("first", "second")]
+        sandbox = stack.enter_context(clients[0].start(TEMPLATE, timeout=0))
+        (url,) = (row["url"] for row in clients[0].nodes.list() if row["id"] == sandbox.info.raw["nodeID"])
+        clients.sort(key=lambda client: client.connection.url != url)
+        direct, forwarded = command_samples(
+            [one.sandbox(sandbox.id) for one in clients], len(rig.rounds(200))
+        )
+    return Row("a command through a gateway", "ms", forwarded, "sent to the owner", direct, at_most=1.5)
+
+
+def run(rig: Rig) -> list[Row]:
+    nodes, sandboxes = (20, 1000) if rig.quick else (NODES, SANDBOXES)
+    gateway = _gateway_row(rig)
+    rig.say(f"Filling etcd with {sandboxes:,} sandboxes")
+    return [gateway, *scale_rows(rig.folder, nodes, sandboxes, len(rig.rounds(300)))]

@@ -1,0 +1,68 @@
+"""An etcd of one member, on scratch data."""
+
+import shutil
+import socket
+import subprocess
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from aenv_cli.errors import AenvError, MissingDependency
+
+_START_SECONDS = 60
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port: int = probe.getsockname()[1]
+    return port
+
+
+class ScratchEtcd:
+    def __init__(
+        self, folder: Path, *, host: str = "127.0.0.1", scheme: str = "http", options: Sequence[str] = ()
+    ) -> None:
+        program = shutil.which("etcd")
+        if not program:
+            raise MissingDependency("etcd is not installed", hint="`sudo apt-get install etcd-server`")
+        folder.mkdir(parents=True, exist_ok=True)
+        self.url, peer = f"{scheme}://{host}:{_free_port()}", f"http://127.0.0.1:{_free_port()}"
+        self._log, self._database = folder / "log", folder / "data/member/snap/db"
+        self._argv = [
+            *(program, f"--data-dir={folder / 'data'}", f"--initial-cluster=default={peer}"),
+            *(f"--listen-client-urls={self.url}", f"--advertise-client-urls={self.url}"),
+            *(f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}", *options),
+        ]
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(self._argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        deadline = time.monotonic() + _START_SECONDS
+        while not any(words in self._log.read_bytes() for words in (b"serving client", b"serving insecure")):
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                self.kill()
+                raise AenvError(f"etcd did not start: {self._log.read_text().splitlines()[-1:]}")
+            time.sleep(0.05)
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
+
+    @property
+    def database_bytes(self) -> int:
+        return self._database.stat().st_blocks * 512
+
+    def kill(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+            self._process = None
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
