@@ -87,6 +87,8 @@ done
 # Calibrating an emulated clock hangs some boots. BogoMIPS is twice the time stamp counter's rate.
 khz=$(awk '/^bogomips/ { printf "%d", $3 * 500; exit }' /proc/cpuinfo)
 arguments="console=ttyS0 quiet panic=-1 mitigations=off tsc_early_khz=$khz tsc=reliable no_timer_check nowatchdog"
+# QEMU before 8.0 emulates CMPXCHG16B wrongly, which now and then panics a kernel that uses it.
+arguments+=" clearcpuid=141"
 timeout "$timeout" qemu-system-x86_64 -nodefaults -no-user-config -display none -no-reboot -nic none \
     -machine q35,memory-backend=ram -accel tcg -cpu max -smp "$cpus" -m "$memory" \
     -object "memory-backend-memfd,id=ram,size=${memory}M,share=on" \

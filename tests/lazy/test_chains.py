@@ -125,3 +125,10 @@ def test_removed_snapshots_are_merged_away_under_a_new_node(node):
         with node.client.start(kept) as earlier:
             assert from_disk(earlier, "cat /file /dev/shm/file").split() == ["3", "3"]
         node.client.remove_snapshot(kept)
+
+
+def test_an_emulated_kernel_does_without_cmpxchg16b(node):
+    """QEMU 7.2 emulates it wrongly, which can panic a guest on a busy host."""
+    if manifest_of(node, "tiny").frozen.platform.accelerator != "emulation":
+        pytest.skip("the guest is not emulated")
+    assert "cx16" not in node.out("run", "tiny", "--", "cat", "/proc/cpuinfo").split()

@@ -70,6 +70,9 @@ class Qemu:
         if not self._kvm:
             # Calibrating an emulated clock hangs some boots, and mitigations only slow an emulated CPU.
             arguments += f" tsc_early_khz={host.tsc_khz()} tsc=reliable mitigations=off no_timer_check"
+            # Before 8.0 the emulated CMPXCHG16B can fill EFLAGS with garbage, and an interrupt just then is
+            # fatal. The kernel's allocator uses it all the time, so the kernel is told to do without it.
+            arguments += " clearcpuid=141"
         with _Inherited() as files:
             options = [
                 *("-object", f"memory-backend-ram,id=ram,size={spec.memory_mb}M,reserve=off,merge=off"),
