@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 ANSWER_TIMEOUT = 150
 SYNC_TIMEOUT = 120
 _CONSOLE_TAIL = 8192
+# On a slow restore QEMU 7.2's emulator now and then garbles the CPU's flags, though the snapshot is sound.
+_EMULATED_RETRIES = 4
 
 
 @dataclass(frozen=True)
@@ -95,16 +97,27 @@ class Instance:
         """Restore a snapshot, or boot it if it has no memory. Return once a command can run."""
         if manifest.frozen:
             check_restorable(label or manifest.id, manifest.frozen.platform, host.vmm.platform)
-        instance = cls(host, manifest, new_id(), hostname)
-        try:
-            await instance._launch(egress, recording)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                if console := read_log(instance.folder / CONSOLE_LOG, _CONSOLE_TAIL).decode(errors="replace"):
+        is_emulated = manifest.frozen and host.vmm.platform.accelerator == "emulation"
+        retries = _EMULATED_RETRIES if is_emulated else 0
+        while True:
+            instance = cls(host, manifest, new_id(), hostname)
+            try:
+                await instance._launch(egress, recording)
+                return instance
+            except BaseException as error:
+                console = instance._console_tail()
+                await instance.destroy()
+                if console:
                     log.warning("a machine did not start, and its console ends with: %s", console)
-            await instance.destroy()
-            raise
-        return instance
+                if not (retries and isinstance(error, AenvError) and "Kernel panic" in console):
+                    raise
+                retries -= 1
+
+    def _console_tail(self) -> str:
+        try:
+            return read_log(self.folder / CONSOLE_LOG, _CONSOLE_TAIL).decode(errors="replace")
+        except OSError:
+            return ""
 
     @classmethod
     async def adopt(

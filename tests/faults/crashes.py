@@ -80,6 +80,8 @@ class Story:
     def _prepare_fetch(self):
         self._client.push(self._snapshot(), self._url, prefetch=False)
         self._client.remove_snapshot(self._name)
+        self._worker.pause()  # It moves on from that snapshot, which the home then forgets.
+        self._client.collect()
         return self._pull_back, ("pull", self._url, "--name", self._name)
 
     def _pull_back(self):

@@ -56,4 +56,3 @@ def test_catalog_that_disagrees_with_itself_is_reported(rig, saved):
     report = rig.client.fsck()
     assert not report.ok
     assert {problem.subject for problem in report.problems} == {"catalog"}
-    layer.unlink()

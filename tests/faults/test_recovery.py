@@ -75,6 +75,20 @@ def test_disk_is_salvaged_when_nobody_saw_the_death(rig, victims):
     assert rig.sql("SELECT salvage FROM sandboxes") == [(None,)]
 
 
+def test_emulated_guest_that_panics_as_it_is_restored_gets_another_try(rig):
+    def panic() -> None:
+        (folder,) = rig.home.run.glob("machines/*")
+        (folder / "console.log").write_text("Kernel panic - not syncing: Fatal exception\n")
+        rig.kill("vmm")
+
+    with rig.start() as first:
+        if rig.machine_of(first)["platform"]["accelerator"] != "emulation":
+            pytest.skip("only a restore under emulation is repeated")
+    with rig.at("after-spawn", panic):
+        assert rig.start().exec("true").ok
+    assert "Fatal exception" in rig.node.log()
+
+
 def test_stop_during_a_start_leaves_nothing_running(rig):
     rig.start().remove()
     (node,) = rig.processes("node")
