@@ -9,6 +9,7 @@ from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 HEAD_LIMIT = 128 << 10
+HEAD_SECONDS = 120
 _CONNECTION = "aenv.connection"
 
 
@@ -20,12 +21,26 @@ class Connection(HttpToolsProtocol):
         # None while a body is being read.
         self._head_size: int | None = 0
         self._in_same_head = False
+        self._head_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_head()
+
+    def _await_head(self) -> None:
+        self._head_timer = self._head_timer or self.loop.call_later(HEAD_SECONDS, self.transport.close)
+
+    def _stop_awaiting_head(self) -> None:
+        if self._head_timer:
+            self._head_timer.cancel()
+            self._head_timer = None
 
     def data_received(self, data: bytes) -> None:
         head_size = self._head_size
         self._in_same_head = head_size is not None
         super().data_received(data)
         if self._in_same_head and head_size is not None:
+            self._await_head()
             self._head_size = head_size + len(data)
             if self._head_size > HEAD_LIMIT:
                 self.send_400_response(f"The request's headers are over the limit of {HEAD_LIMIT >> 10} KiB.")
@@ -36,6 +51,7 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_size, self._in_same_head = None, False
+        self._stop_awaiting_head()
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
@@ -44,6 +60,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self._stop_awaiting_head()
         self.lost = True
         for task in self.dependants:
             task.cancel()

@@ -5,13 +5,16 @@ import hashlib
 import random
 import socket
 import zlib
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+import uvicorn
 from e2b import AsyncSandbox
+from starlette.responses import Response
 
-from aenv_cli.server.connection import HEAD_LIMIT
+from aenv_cli.server.connection import HEAD_LIMIT, Connection
 from aenv_cli.server.context import BODY_LIMIT
 from tests.server.envd import Envd
 
@@ -107,3 +110,20 @@ def test_many_clients_create_run_and_kill_at_once(server):
         line for line in server.api.get("/metrics").text.splitlines() if '/v2/sandboxes",status="5' in line
     ]
     assert (counts, len(server.api.get("/v2/sandboxes").json())) == ([], 1)
+
+
+def test_a_connection_that_never_finishes_its_headers_is_closed(monkeypatch):
+    monkeypatch.setattr("aenv_cli.server.connection.HEAD_SECONDS", 0.05)
+    config = uvicorn.Config(Response(), lifespan="off", log_config=None, interface="asgi3")
+
+    async def scenario():
+        def connection():
+            return Connection(config, uvicorn.server.ServerState(), {})
+
+        async with await asyncio.get_running_loop().create_server(connection, "127.0.0.1") as listener:
+            reader, writer = await asyncio.open_connection(*listener.sockets[0].getsockname())
+            writer.write(b"GET / HTTP/1.1\r\n")
+            with closing(writer):
+                return await reader.read()
+
+    assert asyncio.run(scenario()) == b""

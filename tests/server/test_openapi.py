@@ -18,6 +18,7 @@ from tests.support.sdks import live_server
 CHECKS = [status_code_conformance, content_type_conformance, response_schema_conformance]
 # Valid values that would cost a boot or a crowd of machines each.
 COSTLY = ("count", "cpuCount", "memoryMB", "diskSizeMB")
+BOOTING_OR_ENDLESS = ("memory", "cold", "init", "stdin", "terminal")
 
 
 def aim(case, sandbox_id: str) -> None:
@@ -38,13 +39,12 @@ def make_cheap(case) -> None:
                 and 1 < float(case.body[name]) <= 1 << 22
             ):
                 del case.body[name]
-        # Empty names stand for built-in templates, and `memory: false` for a boot.
+        # Empty names stand for built-in templates.
         case.body.update(
             {name: "absent" for name in ("templateID", "image", "fromTemplate") if case.body.get(name) == ""}
         )
-        for name in ("memory", "cold", "init"):
-            if isinstance(case.body.get(name), bool | str):
-                del case.body[name]
+        for name in BOOTING_OR_ENDLESS:
+            case.body.pop(name, None)
 
 
 def running_sandbox(server) -> str:
