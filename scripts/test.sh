@@ -5,7 +5,7 @@ set -euo pipefail
 . "$(dirname "$0")/common.sh"
 cd "$CHECKOUT"
 
-install_packages "${HOST_PACKAGES[@]}" docker-registry skopeo umoci busybox-static iproute2 iptables \
+install_packages "${HOST_PACKAGES[@]}" docker-registry etcd-server skopeo umoci busybox-static iproute2 iptables \
     attr zstd git shellcheck tmux zsh fish fio
 command -v npm >/dev/null || install_packages nodejs npm
 install_checkout '[dev]'

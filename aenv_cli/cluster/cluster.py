@@ -15,7 +15,7 @@ from aenv_cli.cluster.etcd import Etcd, check_url, tls_context
 from aenv_cli.cluster.fence import Fence
 from aenv_cli.cluster.forks import Forks
 from aenv_cli.cluster.holdings import Holdings
-from aenv_cli.cluster.layout import NODES, Charter, Member
+from aenv_cli.cluster.layout import NODES, NODES_CHANGED, Charter, Member
 from aenv_cli.cluster.ledger import Ledger
 from aenv_cli.cluster.library import Library
 from aenv_cli.cluster.moves import Moves
@@ -64,6 +64,8 @@ class Cluster:
         self._takeover = Takeover(node.id, roster, directory, placement, peers)
         self._review = Review(node, directory, ledger, self.admission, self.moves)
         roster.on_absent.append(peers.give_up)
+        # During an outage nobody can extend a timeout, so after it callers get a lease's time to.
+        node.sandboxes.may_expire = partial(fence.has_been_open, session.member.lease_seconds)
         # Every checkpoint is in the store, and its chain would grow for ever.
         node.merger.spares_stored = False
         # The cluster would take an eviction for a removal.
@@ -224,7 +226,8 @@ class Cluster:
         conditions = self.roster.is_still_absent(node, seat.revision)
         if all(found.entry.lost for found in owned):
             removed = [await self.directory.write(found, None, only_if=conditions) for found in owned]
-            if all(removed) and await self.etcd.commit([self.etcd.delete(NODES + node)], only_if=conditions):
+            changes = [self.etcd.delete(NODES + node), self.etcd.put(NODES_CHANGED)]
+            if all(removed) and await self.etcd.commit(changes, only_if=conditions):
                 return
         raise Conflict(
             f"node {node} is alive, or its sandboxes are not taken over yet",

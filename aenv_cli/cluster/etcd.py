@@ -159,6 +159,13 @@ class Etcd:
         reply = await self._call("kv/txn", {"success": [{"request_range": keys} for keys in ranges]})
         return [self._items(one["response_range"]) for one in reply.get("responses", ())]
 
+    async def glance(self, key: str, prefix: str) -> tuple[int, int]:
+        """Return a key's revision and how many keys have a prefix, without reading those."""
+        ranges = (self.key(key), self.under(prefix) | {"count_only": True})
+        reply = await self._call("kv/txn", {"success": [{"request_range": keys} for keys in ranges]})
+        one, many = (answer["response_range"] for answer in reply["responses"])
+        return sum(item.revision for item in self._items(one)), int(many.get("count", 0))
+
     async def pages(self, prefix: str, *, after: str = "", size: int) -> AsyncIterator[list[Item]]:
         while page := await self.read(self.under(prefix, after=after, limit=size)):
             yield page

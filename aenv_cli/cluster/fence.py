@@ -17,12 +17,15 @@ class Fence:
     def __init__(self, home: Home) -> None:
         self._home = home
         self._permit = home.run / "permit"
-        self._until = 0.0
+        self._until = self._since = 0.0
         self._watchdog: Child | None = None
 
     @property
     def is_open(self) -> bool:
         return watchdog.clock() < self._until
+
+    def has_been_open(self, seconds: float) -> bool:
+        return self.is_open and watchdog.clock() - self._since >= seconds
 
     def check(self) -> None:
         if not self.is_open:
@@ -33,6 +36,8 @@ class Fence:
 
     def permit(self, until: float) -> None:
         """Let the VMMs run until a time of `watchdog.clock`."""
+        if not self.is_open:
+            self._since = watchdog.clock()
         self._write(until)
         self._until = until
         self.guard()

@@ -101,7 +101,7 @@ class Holdings:
         await in_thread(lambda _: self.store.delete(layout.snapshot_key(root)))
 
     def _with_prefetch(self, manifest: Manifest, template_id: str) -> Manifest:
-        """Borrow the template's list of first reads: the guest's kernel and agent are still where they were."""
+        """Borrow the template's list of first reads: the guest's kernel and agent have not moved."""
         template, frozen = self._node.catalog.snapshots.get(template_id), manifest.frozen
         saved = template.manifest.frozen if template else None
         if not (frozen and saved) or frozen.prefetch or saved.memory.layers[:1] != frozen.memory.layers[:1]:

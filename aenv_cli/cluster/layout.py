@@ -15,7 +15,7 @@ R = TypeVar("R", bound=Record)
 LAYOUT_VERSION = 1
 
 CHARTER = "cluster"
-NODES, ALIVE = "nodes/", "alive/"
+NODES, ALIVE, NODES_CHANGED = "nodes/", "alive/", "nodes-changed"
 SANDBOXES, OWNED, SANDBOX_NAMES = "sandboxes/", "owned/", "sandbox-names/"
 # etcd sorts a whole range to read it backwards, so each direction has an index of its own.
 OLDEST, NEWEST = "oldest/", "newest/"

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from aenv_cli.cluster import layout
-from aenv_cli.cluster.etcd import Etcd, Json
-from aenv_cli.cluster.layout import ALIVE, NODES, Member
+from aenv_cli.cluster.etcd import Etcd, Item, Json
+from aenv_cli.cluster.layout import ALIVE, NODES, NODES_CHANGED, Member
 from aenv_cli.cluster.watchdog import clock
 from aenv_cli.errors import AenvError, InvalidInput, NotFound
 
@@ -29,6 +29,7 @@ class Roster:
     def __init__(self, etcd: Etcd) -> None:
         self._etcd = etcd
         self.seats: dict[str, Seat] = {}
+        self._glance = (0, 0)
         # Told of a node that has lost its lease, so that nothing goes on waiting for its answer.
         self.on_absent: list[Callable[[str], None]] = []
 
@@ -37,13 +38,22 @@ class Roster:
         return [seat.member for seat in self.seats.values() if seat.is_alive]
 
     async def refresh(self) -> None:
+        etcd = self._etcd
         try:
-            records, leases = await self._etcd.read_all(self._etcd.under(NODES), self._etcd.under(ALIVE))
+            # Every change but a lease's end writes the first, and that end lowers the second.
+            glance = await etcd.glance(NODES_CHANGED, ALIVE)
+            if glance != self._glance:
+                self._seat(*await etcd.read_all(etcd.under(NODES), etcd.under(ALIVE)))
+                self._glance = glance
         except AenvError:
             # The others may not have reached etcd either. Each gets its whole time to join again.
-            for known in self.seats.values():
-                known.absent_since = None
+            for seat in self.seats.values():
+                seat.absent_since = None
             raise
+        for seat in self.seats.values():
+            seat.absent_since = None if seat.is_alive else seat.absent_since or clock()
+
+    def _seat(self, records: list[Item], leases: list[Item]) -> None:
         alive = {item.key.removeprefix(ALIVE) for item in leases}
         seats = {}
         for item in records:
@@ -58,7 +68,6 @@ class Roster:
                 for listener in self.on_absent:
                     listener(node)
             seat.is_alive = node in alive
-            seat.absent_since = None if seat.is_alive else seat.absent_since or clock()
         self.seats = seats
 
     async def living(self, node: str) -> Member | None:

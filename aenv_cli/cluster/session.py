@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 
 from aenv_cli.cluster.etcd import Etcd, Json
 from aenv_cli.cluster.fence import Fence
-from aenv_cli.cluster.layout import ALIVE, NODES, Member
+from aenv_cli.cluster.layout import ALIVE, NODES, NODES_CHANGED, Member
 from aenv_cli.cluster.watchdog import clock
 from aenv_cli.errors import AenvError, Conflict
 
@@ -45,7 +45,7 @@ class Session:
         self.term = 0
         last = await etcd.get(self._key)
         lease = await etcd.grant(self.member.lease_seconds)
-        changes = [etcd.put(self._key, self._place, lease), self._described()]
+        changes = [etcd.put(self._key, self._place, lease), *self._described()]
         if last is None or last.value.decode() == self._place:
             self.term = await etcd.commit(
                 changes, only_if=[etcd.is_at(self._key, last.revision if last else 0)]
@@ -60,12 +60,13 @@ class Session:
             with contextlib.suppress(AenvError):  # It only frees the last process's locks sooner.
                 await etcd.revoke(last.lease)
 
-    def _described(self) -> Json:
-        return self._etcd.put(NODES + self.member.id, self.member.model_dump_json())
+    def _described(self) -> list[Json]:
+        record = self._etcd.put(NODES + self.member.id, self.member.model_dump_json())
+        return [record, self._etcd.put(NODES_CHANGED)]
 
     async def set_cordoned(self, cordoned: bool) -> None:
         self.member = self.member.model_copy(update={"cordoned": cordoned})
-        await self._etcd.commit([self._described()], only_if=[self.is_current])
+        await self._etcd.commit(self._described(), only_if=[self.is_current])
 
     async def _renew(self) -> bool:
         began, term = clock(), self.term

@@ -59,6 +59,7 @@ class Sandboxes:
             nullcontext()
         )
         self.place_children = self.start_children
+        self.may_expire: Callable[[], bool] = lambda: True
         fleet.listeners.append(self._follow)
 
     def find(self, reference: str) -> Sandbox:
@@ -379,6 +380,9 @@ class Sandboxes:
         self.activity.follow(sandbox_id, sandbox is not None and sandbox.state == "running")
 
     async def _expire(self, sandbox_id: str) -> None:
+        if not self.may_expire():
+            self._deadlines.plan(sandbox_id, deadline_in(1))
+            return
         with suppress(NotFound):
             async with self._fleet.locked(sandbox_id) as sandbox:
                 if sandbox.due_at is None or sandbox.due_at > now():

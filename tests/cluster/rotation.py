@@ -1,4 +1,4 @@
-"""Sends each request to the next node. As a pytest plugin, it gives the SDKs' tests a cluster for a server."""
+"""Sends each request to the next node. As a pytest plugin, it puts a cluster under the SDKs' tests."""
 
 import asyncio
 import itertools

@@ -55,7 +55,7 @@ def work(cluster, sandbox_id: str, seed: int, done: threading.Event) -> list[See
     chance, history = random.Random(seed), []
 
     def add_one(sandbox) -> int:
-        # If the sandbox went back between the command and a look, it is not known on which side the number lies.
+        # If it went back between the two looks, the number may lie on either side of that.
         before = sandbox.refresh().raw.get("recovery", "")
         number = int(sandbox.exec(["sh", "-c", ADD_ONE], check=True).text)
         if sandbox.refresh().raw.get("recovery", "") != before:

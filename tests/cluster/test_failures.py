@@ -1,10 +1,12 @@
 """Sandboxes that move, and nodes that die, hang or are cut off."""
 
 import signal
+from datetime import timedelta
 
 import pytest
 
 from aenv_cli.errors import Busy, Conflict
+from aenv_cli.runtime.records import now
 from tests.cluster.harness import LEASE_SECONDS, assert_counts_on, count_of, patiently, start_counting
 from tests.support.sdks import eventually
 
@@ -96,13 +98,16 @@ def test_an_etcd_outage_kills_no_sandbox(cluster):
     sandbox.resume()
     count, vmm = count_of(sandbox), host.machine_pid(sandbox.id)
 
+    sandbox.set_timeout(LEASE_SECONDS + 1)
     cluster.etcd.kill()
     eventually(lambda: host.machines() == {sandbox.id: "stopped"})
     with pytest.raises(Busy, match="etcd"):
         sandbox.exec(["true"])
     assert (host.api.get("/health").status_code, host.api.get("/ready").status_code) == (204, 503)
-    cluster.heal()
+    eventually(lambda: now() > sandbox.info.end_at + timedelta(seconds=1))
+    cluster.services.call(cluster.etcd.start)
 
+    assert patiently(lambda: sandbox.set_timeout(0)).state == "running"
     assert_counts_on(sandbox, count)
     assert host.machine_pid(sandbox.id) == vmm
     assert "recovery" not in sandbox.refresh().raw
