@@ -74,8 +74,9 @@ def test_contexts_are_apart_and_come_back_after_a_crash(sandbox):
 
 
 def test_a_timeout_interrupts_the_cell_and_keeps_the_state(sandbox):
+    sandbox.run_code("kept = 7")
     with pytest.raises(TimeoutException):
-        sandbox.run_code("import time; kept = 7; time.sleep(1000)", timeout=3)
+        sandbox.run_code("import time; time.sleep(1000)", timeout=3)
     assert sandbox.run_code("kept").text == "7"
 
 

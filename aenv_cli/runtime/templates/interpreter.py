@@ -11,7 +11,7 @@ PORT = 49999
 VARIABLES_HEADER = b"x-aenv-variables"
 _FOLDER = "opt/aenv-interpreter"
 START_CMD = f"exec /usr/bin/python3 /{_FOLDER}/server.py {PORT}"
-READY_CMD = f"curl -sf --noproxy '*' http://127.0.0.1:{PORT}/health && {{ {base.READY_CMD}; }}"
+READY_CMD = f"grep -q ':{PORT:04X} 0*:0000 0A' /proc/net/tcp && {{ {base.READY_CMD}; }}"
 
 # Without munkres, apt meets a need of matplotlib's with SciPy and a C++ compiler.
 _PACKAGES = ("python3-ipython", "python3-matplotlib", "python3-pandas", "python3-munkres")

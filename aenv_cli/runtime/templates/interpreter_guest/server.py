@@ -9,7 +9,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-from contexts import Context
+from aenv_contexts import Context
 
 BODY_LIMIT = 64 << 20
 # The node sets it, to the sandbox's variables, only on a request that has the sandbox's token.

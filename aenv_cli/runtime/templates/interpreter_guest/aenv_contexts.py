@@ -13,8 +13,6 @@ import uuid
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 
-import kernels
-
 # A cell that outlasts its interruption by this long loses its context's state.
 INTERRUPT_SECONDS = 10
 _POLL_SECONDS = 0.5
@@ -23,16 +21,20 @@ _DIED = {"type": "error", "name": "ContextRestarted", "value": "the context's pr
 
 # A new context is a fork of a process that has imported IPython, which takes seconds.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["__main__", "kernels"])
+_processes.set_forkserver_preload(["IPython", "http.server"])
+
+
+def _serve(*arguments: object) -> None:
+    import aenv_kernels  # Only here, since the server itself needs no IPython.
+
+    aenv_kernels.serve(*arguments)
 
 
 class _Kernel:
     def __init__(self, language: str, cwd: str) -> None:
         self.channel, far = _processes.Pipe()
         (stdout, stdout_far), (stderr, stderr_far) = _processes.Pipe(False), _processes.Pipe(False)
-        self._process = _processes.Process(
-            target=kernels.serve, args=(language, cwd, far, stdout_far, stderr_far)
-        )
+        self._process = _processes.Process(target=_serve, args=(language, cwd, far, stdout_far, stderr_far))
         self._process.start()
         for end in (far, stdout_far, stderr_far):
             end.close()
@@ -61,7 +63,6 @@ class _Kernel:
                 elif self._process.sentinel in ready:
                     break
         self.has_ended = True
-        self._tell(json.dumps(_DIED))
         self._tell(None)
 
     def _relay(self, pipe: Connection) -> None:
@@ -111,15 +112,18 @@ class Context:
             kernel, deadline = self._kernel, None
             kernel.is_busy = True
             kernel.count += 1
-            kernel.channel.send((code, variables, for_sandbox))
+            with contextlib.suppress(OSError):  # It has just ended, which is reported below.
+                kernel.channel.send((code, variables, for_sandbox))
             yield json.dumps({"type": "number_of_executions", "execution_count": kernel.count})
-            while True:
+            while not (kernel.has_ended and kernel.messages.empty()):
                 with contextlib.suppress(queue.Empty):
                     if (message := kernel.messages.get(timeout=_POLL_SECONDS)) is None:
-                        return
+                        break
                     yield message
                 if deadline is None and not is_wanted():
                     kernel.signal(signal.SIGINT)
                     deadline = time.monotonic() + INTERRUPT_SECONDS
                 elif deadline and time.monotonic() > deadline:
                     kernel.signal(signal.SIGKILL)
+            if kernel.has_ended:
+                yield json.dumps(_DIED)
