@@ -247,7 +247,7 @@ class Instance:
         try:
             await self.machine.freeze()
             with self._host.layers.lease() as lease:
-                capture = await to_the_end(self._save(lease, sync=sync, memory=memory))
+                capture = await self._save(lease, sync=sync, memory=memory)
                 commit(capture)
         except BaseException:
             with contextlib.suppress(AenvError):
@@ -274,9 +274,10 @@ class Instance:
     async def _save(self, lease: Lease, *, sync: bool, memory: bool) -> Capture:
         sealing = asyncio.ensure_future(self.seal_disks())
         try:
-            frozen = await self._save_memory(lease) if memory else None
+            frozen = await to_the_end(self._save_memory(lease)) if memory else None
         finally:
             disks = await sealing
+        # Nothing may await from here to the commit, or a merge could come between and be missed.
         manifest = map_volumes(
             with_disks(self.manifest, disks, frozen=frozen, disk_synced=sync), self._merges.apply
         )
