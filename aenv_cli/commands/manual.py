@@ -5,7 +5,7 @@ import inspect
 import textwrap
 from collections.abc import Callable
 from shutil import get_terminal_size
-from typing import NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import typer.main
 from typer.core import TyperArgument, TyperCommand, TyperOption
@@ -49,11 +49,34 @@ def command_of(verb: Verb) -> TyperCommand:
         def get_help(self, ctx: object) -> str:
             return _help(verb)
 
+        def get_help_option(self, ctx: Any) -> TyperOption | None:
+            if option := super().get_help_option(ctx):
+                _skip_needless_conversion(option, bool)
+            return option
+
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
     app.command(cls=Command, context_settings={"help_option_names": list(HELP_OPTIONS)})(_function(verb))
     command = typer.main.get_command(app)
     assert isinstance(command, Command)
+    hints = get_type_hints(_function(verb))
+    for parameter in (*arguments_of(command), *set(options_of(command).values())):
+        _skip_needless_conversion(parameter, hints[parameter.name or ""])
     return command
+
+
+def _skip_needless_conversion(parameter: TyperArgument | TyperOption, hint: object) -> None:
+    """typer converts values with pydantic, whose import would be a third of a command's time."""
+    convert = parameter.process_value
+    is_text = hint in (str, list[str], list[str] | None)
+
+    def process(context: Any, value: Any) -> Any:
+        if parameter.value_is_missing(value):
+            return convert(context, value) if parameter.required else None
+        if is_text or (value is parameter.default and type(value) in (int, float)):
+            return value
+        return convert(context, value)
+
+    setattr(parameter, "process_value", process)  # noqa: B010
 
 
 def options_of(command: TyperCommand) -> dict[str, TyperOption]:

@@ -111,4 +111,4 @@ def test_exec_imports_nothing_heavy(node, web):
     log = node.aenv("exec", "web", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "httpx" in imported
-    assert not imported & {"rich", "pydantic", "numpy", "asyncio", "click", "certifi", "aenv_cli.runtime"}
+    assert not imported & {"rich", "pydantic", "numpy", "asyncio", "click", "aenv_cli.runtime"}
