@@ -7,6 +7,7 @@ from contextlib import suppress
 import pytest
 
 from aenv_cli.errors import AenvError, NoSpace
+from aenv_cli.files import sync_path
 from tests.faults.disks import small_disk
 from tests.faults.rig import rig_at, stamp, stamp_of
 from tests.support.guests import eventually, fill, sh
@@ -66,7 +67,7 @@ def test_guests_write_waits_for_room(disk, rig):
     assert stamp_of(sandbox) == 2
 
 
-@pytest.mark.parametrize("interruption", ["stop", "kill"])
+@pytest.mark.parametrize("interruption", ["kill", pytest.param("stop", marks=pytest.mark.long)])
 def test_removing_things_frees_a_full_disk(disk, rig, interruption):
     paused, running = rig.start(), rig.start()
     fill(paused, "/dev/shm/large", 8)
@@ -97,8 +98,7 @@ def restart_host(disk, rig):
     [
         ("before-sync-layers", 1),
         pytest.param("after-sync-layers", 1, marks=pytest.mark.long),
-        ("after-sync-catalog", 2),
-        pytest.param("after-delete", 2, marks=pytest.mark.long),
+        pytest.param("", 2, id="after --sync"),
     ],
 )
 def test_after_a_power_cut_a_snapshot_is_whole_or_absent(disk, rig, step, survivor):
@@ -111,12 +111,15 @@ def test_after_a_power_cut_a_snapshot_is_whole_or_absent(disk, rig, step, surviv
 
     def cut() -> None:
         # The worst case: the catalog's entry has reached the disk, whether or not the layers have.
-        with open(f"{rig.home.catalog}-wal") as log:
-            os.fdatasync(log.fileno())
+        sync_path(rig.home.catalog.with_suffix(".db-wal"))
         restart_host(disk, rig)
 
-    with rig.at(step, cut), suppress(AenvError):
-        sandbox.snapshot("recent")
+    if step:
+        with rig.at(step, cut), suppress(AenvError):
+            sandbox.snapshot("recent")
+    else:
+        sandbox.snapshot("recent", sync=True)
+        restart_host(disk, rig)
     assert rig.client.fsck(deep=True).problems == []
     kept = {name for snapshot in rig.client.snapshots("snapshot") for name in snapshot.names}
     assert kept == ({"synced", "recent"} if survivor == 2 else {"synced"})

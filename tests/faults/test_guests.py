@@ -71,6 +71,7 @@ def test_floods_of_output_take_bounded_room_and_hold_nothing_up(shared_rig, sand
     assert stamp_of(sandbox) == 7
 
 
+@pytest.mark.long
 def test_guest_that_wipes_its_disk_harms_only_itself(sandbox):
     sandbox.exec("dd if=/dev/zero of=/dev/vda bs=1M count=4 oflag=direct; rm -rf /bin /etc /usr /stamp")
     sandbox.pause()

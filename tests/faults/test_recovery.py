@@ -101,7 +101,7 @@ def test_stop_during_a_start_leaves_nothing_running(rig):
     assert {info.state for info in rig.client.sandboxes()} <= {"paused"}
 
 
-@pytest.mark.parametrize("victim", ["node", "storage"])
+@pytest.mark.parametrize("victim", ["node", pytest.param("storage", marks=pytest.mark.long)])
 def test_too_many_open_files_is_an_error_and_no_more(rig, victim):
     sandbox = rig.start()
     number = stamp(sandbox, 1)

@@ -1,0 +1,112 @@
+"""Make a small home and store in today's formats: python -m tests.formats.make tests/formats/data/N.tar.xz
+
+Add an archive whenever a format changes, and never replace one. Its "memory" is a pattern, not a guest's.
+"""
+
+import asyncio
+import hashlib
+import json
+import shutil
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+from uuid import uuid4
+
+from aenv_cli.config import Home, Settings
+from aenv_cli.overlaybd import LayerWriter, WritableLayer
+from aenv_cli.registry.access import Access
+from aenv_cli.registry.convert import convert_layer, empty_disk
+from aenv_cli.registry.layers import LayerStore, Lease, RemoteBlob
+from aenv_cli.registry.manifest import Frozen, ImageConfig, Manifest, Platform, Volume
+from aenv_cli.registry.remote import Remotes
+from aenv_cli.registry.stores import push_snapshot
+from aenv_cli.runtime.network import EgressRules
+from aenv_cli.runtime.node import Node
+from aenv_cli.runtime.records import Sandbox, SandboxOptions, Snapshot, new_id, now
+from aenv_cli.runtime.snapshots import derive
+from aenv_cli.runtime.storage import open_chain
+from aenv_cli.runtime.storage.recovery import DiskRecord, own_workspace
+from tests.support.oci import digest_of, tar_of
+
+_SIZE = 16 << 20
+
+
+def digests(manifest: Manifest, home: Home) -> list[str]:
+    found = []
+    for volume in manifest.volumes:
+        with open_chain(volume, layers_dir=home.layers, remotes_dir=home.remotes) as chain:
+            found.append(hashlib.sha256(chain.read_at(0, volume.size)).hexdigest())
+    return found
+
+
+def _with_file(lease: Lease, disk: Volume, name: str, scratch: Path) -> Volume:
+    (scratch / name).write_bytes(tar := tar_of({name: f"This is {name}.\n".encode()}))
+    return convert_layer(lease, disk, digest_of(tar), scratch / name, lambda _: None)
+
+
+def _frozen(lease: Lease) -> Frozen:
+    lease.hold(layer := str(uuid4()))
+    with LayerWriter(lease.layers.path(layer), uuid=layer, parent_uuid=None, size=_SIZE) as writer:
+        writer.add(8192, bytes(range(256)) * 16)
+        writer.add_zeros([0], [4096])
+    platform = Platform(vmm="qemu", version="0.0.0", state_format="0.0", accelerator="emulation", cpu="none")
+    return Frozen(platform=platform, memory=Volume(size=_SIZE, layers=(layer,)), device_state=b"\0\xffstate")
+
+
+async def _fill_catalog(home: Home, scratch: Path) -> Manifest:
+    async with Node.open(home, Settings()) as node:
+        with node.layers.lease() as lease:
+            disk = _with_file(lease, empty_disk(lease, _SIZE), "first", scratch)
+            config = ImageConfig(env={"GREETING": "grüß"}, cmd=("/first",))
+            base = Manifest(id=new_id(), created=now(), config=config, cpus=1, memory_mb=16, disk=disk)
+            disk = _with_file(lease, disk, "second", scratch)
+            saved = derive(base, parent=base.id, disk=disk, frozen=_frozen(lease))
+            node.snapshots.add(Snapshot(manifest=base, kind="template", names=("base",)))
+            node.snapshots.add(Snapshot(manifest=saved, kind="snapshot", names=("saved",)))
+        options = SandboxOptions(name="box", metadata={"run": "1"}, egress=EgressRules.parse(internet=False))
+        size = {"cpus": 1, "memory_mb": 16, "disk_mb": 16, "created_at": now(), "started_at": now()}
+        ids = {"id": new_id(), "template_id": base.id, "snapshot_id": saved.id}
+        node.fleet.commit(Sandbox(options=options, state="paused", **ids, **size), "paused")
+        node.catalog.set_meta("boot_id", "an earlier boot")
+    return saved
+
+
+def _leave_writable_layer(home: Home, disk: Volume) -> None:
+    record = DiskRecord(name="gone-disk0", volume=disk, top=str(uuid4()))
+    with own_workspace(home.layers) as workspace:
+        workspace.save(record)
+        top = WritableLayer.create(
+            workspace.layer_path(record), uuid=record.top, parent_uuid=disk.layers[-1], size=_SIZE, lower=None
+        )
+        top.write_at(0, b"unsealed".ljust(512))
+        top.close()
+
+
+def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    member.uid = member.gid = member.mtime = 0
+    member.uname = member.gname = ""
+    return None if member.name.endswith(("-reserve", ".lock")) else member
+
+
+def make(archive: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        home = Home.at(scratch / "home")
+        saved = asyncio.run(_fill_catalog(home, scratch))
+        # A push records where the layers went, so it is made from a copy of them.
+        with LayerStore(shutil.copytree(home.layers, scratch / "copy")).lease() as lease:
+            url, remotes = f"file://{scratch}/store/saved", Remotes(scratch / "remotes")
+            push_snapshot(saved, url, lease, Access(local_paths=True), remotes=remotes)
+        copy = RemoteBlob(location="s3://bucket/prefix", digest=digest_of(b""), size=1)
+        LayerStore(home.layers).add_copy(saved.disk.layers[0], copy)
+        _leave_writable_layer(home, saved.disk)
+        home.config_file.write_text("version = 1\nmemory_mb = 256\n")
+        (scratch / "digests.json").write_text(json.dumps(digests(saved, home)))
+        with tarfile.open(archive, "x:xz") as tar:
+            for name in ("home", "store", "digests.json"):
+                tar.add(scratch / name, name, filter=_anonymous)
+
+
+if __name__ == "__main__":
+    make(Path(sys.argv[1]))

@@ -1,0 +1,122 @@
+"""What every earlier version wrote still opens, and what a later one writes is refused."""
+
+import asyncio
+import json
+import re
+import sqlite3
+import subprocess
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from aenv_cli.config import Home, Settings
+from aenv_cli.errors import Incompatible
+from aenv_cli.registry.access import Access
+from aenv_cli.registry.convert import diff_disks
+from aenv_cli.runtime.fsck import check_home
+from aenv_cli.runtime.network import EgressRules
+from aenv_cli.runtime.node import Node
+from aenv_cli.runtime.storage import open_chain, recover_disks
+from tests.formats.make import digests
+
+ARCHIVES = sorted(Path(__file__).with_name("data").glob("*.tar.xz"), key=lambda path: int(path.name[:-7]))
+
+
+def unpack(archive: Path, folder: Path) -> Home:
+    subprocess.run(["tar", "-x", "--no-same-owner", "-f", archive, "-C", folder], check=True)
+    return Home.at(folder / "home")
+
+
+def with_node(home: Home, act):
+    async def run():
+        async with Node.open(home, Settings.load(home)) as node:
+            return await act(node)
+
+    return asyncio.run(run())
+
+
+def pull_from_store(folder: Path, *, eager: bool):
+    home = Home.at(folder / "other")
+    url, access = f"file://{folder}/store/saved", Access(local_paths=True)
+    return home, with_node(home, lambda node: node.transfers.pull(url, access, eager=eager))
+
+
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
+def test_earlier_home_opens(archive, tmp_path):
+    home = unpack(archive, tmp_path)
+
+    async def inspect(node):
+        base, saved, box = node.snapshots.find("base"), node.snapshots.find("saved"), node.fleet.find("box")
+        assert (box.state, box.snapshot_id, box.options.metadata) == ("paused", saved.id, {"run": "1"})
+        assert box.options.egress == EgressRules.parse(internet=False)
+        assert (saved.manifest.parent, saved.manifest.config.env) == (base.id, {"GREETING": "grüß"})
+        assert saved.manifest.frozen.device_state == b"\0\xffstate"
+        assert digests(saved.manifest, home) == json.loads((tmp_path / "digests.json").read_text())
+        with node.layers.lease() as lease:
+            changes = diff_disks(lease, base.manifest.disk, saved.manifest.disk)
+        assert [change.path for change in changes if change.kind == "added"] == ["/second"]
+        assert (await check_home(node)).problems == ()
+
+    with_node(home, inspect)
+    (disk,) = recover_disks(home.layers).values()
+    with open_chain(disk, layers_dir=home.layers, remotes_dir=home.remotes) as chain:
+        assert chain.read_at(0, 8) == b"unsealed"
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["lazy", "eager"])
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
+def test_earlier_store_opens(archive, eager, tmp_path):
+    unpack(archive, tmp_path)
+    home, pulled = pull_from_store(tmp_path, eager=eager)
+    assert digests(pulled.manifest, home) == json.loads((tmp_path / "digests.json").read_text())
+
+
+def edit(folder: Path, pattern: str, old: bytes, new: bytes, *, occurrence: int = 0) -> None:
+    for path in (paths := list(folder.glob(pattern))):
+        data = path.read_bytes()
+        found = list(re.finditer(old, data, re.DOTALL))[occurrence]
+        path.write_bytes(data[: found.start()] + found.expand(new) + data[found.end() :])
+    assert paths
+
+
+def use_everything(folder: Path) -> None:
+    async def read(node):
+        saved = node.snapshots.find("saved").manifest
+        digests(saved, node.home)
+        node.layers.copies(saved.disk.layers[0])
+
+    with_node(Home.at(folder / "home"), read)
+    pull_from_store(folder, eager=False)
+
+
+_IN_JSON = (rb'"version": ?\d+', b'"version":99')
+
+
+@pytest.mark.parametrize(
+    ("pattern", "change", "occurrence"),
+    [
+        pytest.param("home/config.toml", (rb"version = \d+", b"version = 99"), 0, id="settings"),
+        pytest.param("home/layers/*.lsmt", (rb"(LSMT\x00.{127})\x01", rb"\1c"), -1, id="layer"),
+        pytest.param("home/layers/*.origin", _IN_JSON, 0, id="remote copy"),
+        pytest.param("home/layers/writable/*/*.json", _IN_JSON, 0, id="writable disk"),
+        pytest.param("store/**/saved.json", _IN_JSON, 0, id="stored snapshot"),
+        pytest.param("store/**/saved.json", _IN_JSON, 1, id="manifest"),
+    ],
+)
+def test_newer_format_is_refused(tmp_path, pattern, change, occurrence):
+    unpack(ARCHIVES[-1], tmp_path)
+    edit(tmp_path, pattern, *change, occurrence=occurrence)
+    with pytest.raises(Incompatible) as caught:
+        use_everything(tmp_path)
+    assert caught.value.hint == "upgrade aenv"
+
+
+def test_newer_catalog_is_refused_and_left_as_it_is(tmp_path):
+    home = unpack(ARCHIVES[-1], tmp_path)
+    with closing(sqlite3.connect(home.catalog)) as catalog:
+        catalog.execute("PRAGMA user_version = 99")
+    before = home.catalog.read_bytes()
+    with pytest.raises(Incompatible, match="has format 99"):
+        use_everything(tmp_path)
+    assert home.catalog.read_bytes() == before
