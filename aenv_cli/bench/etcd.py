@@ -38,7 +38,9 @@ class ScratchEtcd:
 
     def start(self) -> None:
         with self._log.open("wb") as log:
-            self._process = subprocess.Popen(self._argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            self._process = subprocess.Popen(
+                self._argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            )
         deadline = time.monotonic() + _START_SECONDS
         while not any(words in self._log.read_bytes() for words in (b"serving client", b"serving insecure")):
             if self._process.poll() is not None or time.monotonic() > deadline:

@@ -79,6 +79,9 @@ class Holdings:
     def _is_lazy(self, layer: str) -> bool:
         return not self._node.layers.path(layer).exists() and self._node.layers.has(layer)
 
+    def _has_one_root(self, layer: str) -> bool:
+        return self._covered[layer] == 1 and self._is_lazy(layer)
+
     async def cover(self, snapshot: Snapshot) -> None:
         """Keep what a snapshot reads from the store alive there, even if its template is removed."""
         if any(not self._covered[layer] and self._is_lazy(layer) for layer in snapshot.manifest.layers):
@@ -102,7 +105,10 @@ class Holdings:
 
     def _with_prefetch(self, manifest: Manifest, template_id: str) -> Manifest:
         """Borrow the template's list of first reads: the guest's kernel and agent have not moved."""
-        template, frozen = self._node.catalog.snapshots.get(template_id), manifest.frozen
+        template, frozen = (
+            self._node.catalog.snapshots.get(template_id or manifest.parent or ""),
+            manifest.frozen,
+        )
         saved = template.manifest.frozen if template else None
         if not (frozen and saved) or frozen.prefetch or saved.memory.layers[:1] != frozen.memory.layers[:1]:
             return manifest
@@ -134,9 +140,13 @@ class Holdings:
         for snapshot_id in list(self._roots):
             if self._node.catalog.snapshots.exists(snapshot_id) or self._lock(snapshot_id).locked():
                 continue
-            layers = self._roots[snapshot_id]
-            is_read = any(self._covered[layer] == 1 and self._is_lazy(layer) for layer in layers)
-            if not is_read and not is_recorded(snapshot_id):
+            if is_recorded(snapshot_id):
+                continue
+            if layer := next(filter(self._has_one_root, self._roots[snapshot_id]), None):
+                # A snapshot that shares the layer takes it over, and the next sweep goes on from there.
+                for heir in self._node.catalog.snapshots.using_layer(layer)[:1]:
+                    await self.hold(heir)
+            else:
                 async with self._lock(snapshot_id):
                     self._record(snapshot_id, [])
                     await self.delete(root_name(self._charter, self._node.id, snapshot_id))

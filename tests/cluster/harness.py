@@ -84,7 +84,12 @@ class Host(ScratchNode):
         argv = self.namespace.command(*AENV, "serve", "--listen", f"{self.namespace.address}:8000")
         with open(self.home.logs / "serve.log", "ab") as log:
             self.process = subprocess.Popen(
-                argv, env=self.environ(env), stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=log
+                argv,
+                env=self.environ(env),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=log,
+                start_new_session=True,
             )
 
     def is_ready(self) -> bool:
