@@ -112,7 +112,8 @@ def _choose(words: list[str]) -> tuple[Verb | None, list[str]]:
 def _unknown(word: str, choices: list[str], prefix: str) -> UsageError:
     import difflib
 
-    close = difflib.get_close_matches(word.lower(), choices, n=1)
+    swapped = [choice for choice in choices if sorted(choice) == sorted(word.lower())]
+    close = swapped or difflib.get_close_matches(word.lower(), choices, n=1)
     hint = f"did you mean `{prefix} {close[0]}`?" if close else f"`{prefix} --help` lists the commands"
     return UsageError(f"{word!r} is not a command of `{prefix}`", hint=hint)
 

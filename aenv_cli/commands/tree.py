@@ -63,7 +63,8 @@ def tree(
 ) -> None:
     """Draw the lineage of templates, snapshots and sandboxes.
 
-    A sandbox hangs below the snapshot that it last came from or was saved as. ADDED is what a snapshot stores
+    A sandbox hangs below the snapshot that it last came from or was saved as. If that is removed, it moves
+    below what it started from, or to the top. ADDED is what a snapshot stores
     beyond its parent. The JSON is a list in the same order, in which each item names its `parentID`.
 
     $ aenv tree

@@ -96,7 +96,8 @@ def test_tree_draws_the_lineage(node, web):
     assert parents == {saved: node.client.snapshot("tiny").id, web.id: saved, child: web.id, other.id: saved}
     assert node.out("snapshot", "ls", "-q", "--sandbox-id", "web") == saved
     node.aenv("snapshot", "rm", "s1")
-    assert len(listed(node, "tree", "tiny", "-o", "json")) == 4
+    parents = {row["id"]: row["parentID"] for row in listed(node, "tree", "-o", "json")}
+    assert (parents[web.id], parents[other.id]) == (node.client.snapshot("tiny").id, None)
 
 
 def test_a_cold_start_takes_a_paused_sandbox_and_warns(node, web):
