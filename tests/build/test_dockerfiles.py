@@ -218,7 +218,7 @@ def test_a_build_that_its_node_did_not_outlive_reads_as_failed(tmp_path):
     write_files(tmp_path / "context", {"Dockerfile": "FROM scratch\nCOPY Dockerfile /\n"})
     with scratch_node(tmp_path / "home") as node:
         node.aenv("build", "-d", tmp_path / "context", "-t", "cut", "--probe", 1, "--mem", 256)
-        eventually(lambda: "Booting" in _log_so_far(node, "cut") and machines(node))
+        eventually(lambda: machines(node))
         killed = psutil.Process(node.pid)
         killed.kill()
         eventually(lambda: killed not in node.processes())
@@ -226,11 +226,3 @@ def test_a_build_that_its_node_did_not_outlive_reads_as_failed(tmp_path):
         assert "the node stopped before the build was done" in watched.stderr
         assert not machines(node)
         assert node.client.snapshots() == []
-
-
-def _log_so_far(node, name):
-    frames = node.client.connection.stream("GET", "/build/watch", {"template": name})
-    try:
-        return next(iter(frames))[1].decode()
-    finally:
-        frames.close()

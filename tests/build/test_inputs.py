@@ -5,6 +5,7 @@ import bz2
 import gzip
 import io
 import lzma
+import os
 import tarfile
 from contextlib import closing
 
@@ -20,6 +21,7 @@ from aenv_cli.runtime.build.archive import Archive, NoArchive
 from aenv_cli.runtime.build.names import split_tag
 from aenv_cli.runtime.build.steps import expand, expand_text
 from aenv_cli.runtime.build.trees import matches
+from aenv_cli.runtime.build.uploads import Uploads
 from aenv_cli.runtime.templates.bootstrap import distribution_sources
 from tests.build.helpers import write_files
 from tests.support.oci import tar_of
@@ -125,3 +127,13 @@ Vendor http://vendor.test/ noble main
     )
     with pytest.raises(MissingDependency, match="no archive"):
         distribution_sources(listing, "jammy")
+
+
+def test_an_upload_is_kept_for_as_long_as_it_is_used(tmp_path):
+    write_files(tmp_path, {"used": "1", "unused": "22", ".partial": ""})
+    uploads = Uploads(tmp_path)
+    for name in ("used", "unused"):
+        os.utime(tmp_path / name, (0, 0))
+    assert uploads.has("used")
+    assert uploads.prune() == 2
+    assert os.listdir(tmp_path) == ["used"]

@@ -121,8 +121,10 @@ def test_a_failure_gives_its_step_and_deleting_cancels(server):
     expected = "failed to run command 'whoami': command failed: unauthenticated: invalid username: 'root123'"
     assert expected in str(failure.value)
     (failed,) = server.api.get("/templates/broken/builds").json()
-    status = server.api.get(f"/templates/broken/builds/{failed['buildID']}/status?logsOffset=1").json()
-    assert (status["status"], status["reason"]["step"], len(status["logEntries"])) == ("error", "1", 3)
+    path = f"/templates/broken/builds/{failed['buildID']}/status"
+    whole, later = (server.api.get(path, params={"logsOffset": offset}).json() for offset in (0, 1))
+    assert (whole["status"], whole["reason"]["step"]) == ("error", "1")
+    assert whole["logs"][0] == "FROM tiny" and later["logEntries"] == whole["logEntries"][1:]
     assert not Template.exists("broken")
 
     with pytest.raises(BuildException, match="the start command `echo no; exit 4` exited with status 4: no"):

@@ -14,6 +14,8 @@ from aenv_cli.runtime.tasks import step
 
 UPLOAD_LIMIT = 8 << 30
 KEPT_SECONDS = 7 * 86400
+# One that is older belongs to no build that is still being put together.
+IN_USE_SECONDS = 3600
 _STALL_SECONDS = 300
 
 
@@ -58,8 +60,12 @@ class Uploads:
     def discard(self, key: str) -> None:
         self.path(key).unlink(missing_ok=True)
 
-    def prune(self) -> None:
+    def prune(self, unused_for: float = KEPT_SECONDS) -> int:
+        """Return the bytes that were freed."""
+        freed = 0
         for path in self.folder.iterdir():
             with suppress(FileNotFoundError):
-                if path.stat().st_mtime < time.time() - KEPT_SECONDS:
+                if (status := path.stat()).st_mtime < time.time() - unused_for:
                     path.unlink()
+                    freed += status.st_size
+        return freed

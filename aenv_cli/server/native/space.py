@@ -6,6 +6,7 @@ from fastapi import Request, Response
 
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.stores import collect_store, delete_snapshot
+from aenv_cli.runtime.build.uploads import IN_USE_SECONDS, KEPT_SECONDS
 from aenv_cli.runtime.tasks import in_thread
 from aenv_cli.server.context import NodeDep, access_for
 from aenv_cli.server.native.routing import Body, native_router
@@ -38,7 +39,8 @@ async def collect(body: Collect, node: NodeDep) -> Response:
     """Stream a result with the `bytes` that were freed in the home."""
 
     async def work(_: Stream) -> object:
-        return {"bytes": await node.space.collect(cached_too=body.cached_too)}
+        uploads = node.builds.uploads.prune(IN_USE_SECONDS if body.cached_too else KEPT_SECONDS)
+        return {"bytes": uploads + await node.space.collect(cached_too=body.cached_too)}
 
     return Streamed(work)
 
