@@ -98,6 +98,7 @@ def test_paused_sandboxes_move_to_the_store_and_lose_nothing(fresh, s3, s3_link)
     node.aenv("gc")
     node.aenv("gc", "--store", STORE)
     node.aenv("daemon", "stop")
+    node.aenv("resume", child.id)
     assert (sh(child, "echo 3 >/proc/sys/vm/drop_caches; md5sum /big"), count(child)) == (checksum, 2)
 
     child.remove()
