@@ -7,9 +7,9 @@ import socket
 import sqlite3
 import subprocess
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -103,29 +103,29 @@ class Rig:
 
         The block ends once that has happened. wires/sitecustomize.py lists the steps.
         """
-        path, outcome = self._wires / step, []
+        path = self._wires / step
 
-        def watch() -> None:
-            if listener in select.select([listener, called_off], [], [], PATIENCE)[0]:
+        def watch() -> bool:
+            if is_reached := listener in select.select([listener, called_off], [], [], PATIENCE)[0]:
                 with listener.accept()[0]:
                     path.unlink()
-                    outcome.append(act())
+                    act()
+            return is_reached
 
         called_off, call_off = socket.socketpair()
-        with socket.socket(socket.AF_UNIX) as listener, called_off, call_off:
+        with socket.socket(socket.AF_UNIX) as listener, called_off, call_off, ThreadPoolExecutor(1) as pool:
             listener.bind(str(path))
             listener.listen()
-            watcher = threading.Thread(target=watch)
-            watcher.start()
+            watching = pool.submit(watch)
             try:
                 yield
             except BaseException:
                 call_off.close()
                 raise
             finally:
-                watcher.join()
+                wait([watching])
                 path.unlink(missing_ok=True)
-        assert outcome, f"nothing reached the step {step}\n{self.node.log()[-2000:]}"
+        assert watching.result(), f"nothing reached the step {step}\n{self.node.log()[-2000:]}"
 
     def sql(self, query: str, *values: object) -> list[tuple]:
         with closing(sqlite3.connect(self.home.catalog, isolation_level=None)) as catalog:

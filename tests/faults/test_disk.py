@@ -1,6 +1,7 @@
 """The host's disk fills up, or loses its power."""
 
 import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
@@ -22,6 +23,7 @@ def disk(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shared_rig(disk, seed):
     with rig_at(disk.path / "home", seed) as rig:
+        subprocess.run(["sync", "--file-system", disk.path], check=True)  # The home was only just copied.
         yield rig
 
 

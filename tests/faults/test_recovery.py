@@ -10,7 +10,9 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from aenv_cli.errors import AenvError, Conflict
+from aenv_cli.errors import AenvError, Conflict, NoSpace
+from aenv_cli.overlaybd.source import file_errors
+from aenv_cli.runtime.storage import full
 from tests.faults.rig import disk_stamp, stamp, stamp_of
 from tests.support.guests import count, eventually, start_counter
 
@@ -137,3 +139,20 @@ def lowest_limit(process: psutil.Process, spare: int) -> int:
     """The limit is on a descriptor's number, so the gaps between those in use count as spare."""
     taken = {int(name) for name in os.listdir(f"/proc/{process.pid}/fd")}
     return [number for number in range(max(taken) + spare + 2) if number not in taken][spare]
+
+
+def test_write_waits_only_for_the_hosts_disk_and_not_for_ever(monkeypatch):
+    monkeypatch.setattr(full, "PATIENCE_SECONDS", 0.5)
+    with pytest.raises(NoSpace):
+        full.FullDisk().wait(NoSpace("a limit of the sandbox's own"))
+    with (
+        pytest.raises(NoSpace) as caught,
+        file_errors("write"),
+        open("/dev/full", "wb", buffering=0) as device,
+    ):
+        device.write(b"x")
+    disk = full.FullDisk()
+    disk.wait(caught.value)
+    with pytest.raises(NoSpace):
+        for _ in range(10):
+            disk.wait(caught.value)
