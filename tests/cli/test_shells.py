@@ -18,7 +18,7 @@ SCRIPTS = {
         COMP_LINE=$LINE COMP_POINT=${{#LINE}}; _aenv aenv; printf '%s\\n' "${{COMPREPLY[@]}}" """,
     "fish": f'source {shlex.quote(str(COMPLETIONS / "aenv.fish"))}; complete -C "$LINE" | cut -f1',
     "zsh": f"""fpath=({shlex.quote(str(COMPLETIONS))}); autoload _aenv
-        _describe() {{ print -l ${{${{(P)2}}%%:*}} }}
+        _describe() {{ print -l -- ${{${{(P)2}}%%:*}} }}
         words=(${{=LINE}}); CURRENT=$#words; PREFIX=$words[-1]; _aenv""",
 }
 
