@@ -59,7 +59,8 @@ def command_of(verb: Verb) -> TyperCommand:
     command = typer.main.get_command(app)
     assert isinstance(command, Command)
     hints = get_type_hints(_function(verb))
-    for parameter in (*arguments_of(command), *set(options_of(command).values())):
+    for parameter in command.params:
+        assert isinstance(parameter, TyperArgument | TyperOption)
         _skip_needless_conversion(parameter, hints[parameter.name or ""])
     return command
 
