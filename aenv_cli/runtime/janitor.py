@@ -115,6 +115,7 @@ class Janitor:
         # One that was needed again meanwhile, and let go again, waits for that commit's flush.
         doomed = [layer for layer in unneeded if layer not in self._suspect_layers]
         await asyncio.to_thread(self._layers.empty_trash, self._layers.trash(doomed, snapshots.needs_layer))
+        self._catalog.keep_room()
         for listener in self.on_settled:
             listener([snapshot.id for snapshot in unsynced])
 

@@ -1,5 +1,6 @@
 """Opening the catalog, and its transactions."""
 
+import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,11 +8,13 @@ from pathlib import Path
 
 from aenv_cli.errors import AenvError, CorruptData, Incompatible, NoSpace
 from aenv_cli.files import sync_path
-from aenv_cli.runtime.catalog.reserve import Reserve
 from aenv_cli.runtime.catalog.builds import BuildTable
+from aenv_cli.runtime.catalog.reserve import Reserve, keep_spare_pages
 from aenv_cli.runtime.catalog.sandboxes import SandboxTable
 from aenv_cli.runtime.catalog.schema import MIGRATIONS
 from aenv_cli.runtime.catalog.snapshots import SnapshotTable
+
+_ROOM_FOR_SPARES = 16 << 20
 
 
 class Catalog:
@@ -29,6 +32,7 @@ class Catalog:
                 self.db.close()
                 raise
         self._reserve.after_opening()
+        self.keep_room()
         self.snapshots = SnapshotTable(self.db)
         self.sandboxes = SandboxTable(self.db)
         self.builds = BuildTable(self.db)
@@ -89,6 +93,11 @@ class Catalog:
         """Return the entries whose keys begin with `prefix`, by the rest of the key."""
         rows = self.db.execute("SELECT key, value FROM meta WHERE key >= ?1 AND key < ?1 || x'ff'", (prefix,))
         return {key.removeprefix(prefix): value for key, value in rows}
+
+    def keep_room(self) -> None:
+        # Without room for them, the spare pages would themselves block the log.
+        if shutil.disk_usage(self._path.parent).free > _ROOM_FOR_SPARES:
+            keep_spare_pages(self.db)
 
     def sync(self) -> None:
         """Flush every commit so far to the disk. Unlike the rest, this may be called from any thread."""

@@ -1,6 +1,7 @@
 """Disk space set aside for the catalog, so that removing things still works on a full disk."""
 
 import os
+import sqlite3
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,6 +9,16 @@ from pathlib import Path
 LOG_BYTES = 6 << 20
 # The log, its index, and the few folders that a node makes as it starts.
 _CLOSED_BYTES = LOG_BYTES + (1 << 20)
+_SPARE_BYTES, _LEAST_SPARE_PAGES = 1 << 20, 128
+
+
+def keep_spare_pages(db: sqlite3.Connection) -> None:
+    """Keep unused pages in the main file: while that cannot grow, the log cannot start over either."""
+    with suppress(sqlite3.OperationalError):
+        if db.execute("PRAGMA freelist_count").fetchone()[0] < _LEAST_SPARE_PAGES:
+            db.execute("REPLACE INTO meta VALUES ('spare', zeroblob(?))", (_SPARE_BYTES,))
+            db.execute("DELETE FROM meta WHERE key = 'spare'")
+            db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
 
 class Reserve:
