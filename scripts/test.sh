@@ -21,4 +21,4 @@ fi
 
 # Most tests start aenv as a process, and some shells forbid Python to keep what it compiles.
 python -m compileall -q aenv_cli
-exec python -m pytest "$@"
+exec python -m pytest --numprocesses 2 --dist loadgroup "$@"

@@ -1,12 +1,11 @@
 import os
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.journey.test_main_job import SCRIPT
+from tests.journey.test_main_job import EXPECTED, findings, main_job
 from tests.support.node import CHECKOUT
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1200)]
@@ -17,9 +16,7 @@ mount -t tmpfs tmpfs "$HOME/dev" && mknod -m 666 "$HOME/dev/fuse" c 10 229
 mount --bind "$HOME/dev/fuse" /dev/fuse
 exec setpriv --reuid=65534 --regid=65534 --clear-groups "$@"
 """
-JOB_AND_STOP = (
-    'bash "$@"; status=$?; aenv daemon stop >&2; AENV_HOME=other aenv daemon stop >&2; exit $status'
-)
+JOB_AND_STOP = '"$@"; status=$?; aenv daemon stop >&2; AENV_HOME=other aenv daemon stop >&2; exit $status'
 
 
 @pytest.fixture
@@ -41,9 +38,8 @@ def test_after_the_install_an_ordinary_user_runs_the_main_job(debian, s3, public
 
     (home / "dev").mkdir(parents=True)
     os.chown(home, 65534, 65534)
-    script = shutil.copy(SCRIPT, home)
     user = {**s3.env, "HOME": str(home), "PATH": f"{prefix}/bin:/usr/bin:/bin", "AENV_NETWORK": "none"}
-    job = ["bash", "-c", JOB_AND_STOP, "job", script, debian, f"s3://{s3.bucket}/nobody/s1", "other"]
+    job = ["bash", "-c", JOB_AND_STOP, "job", *main_job(debian, f"s3://{s3.bucket}/nobody/s1")]
     done = subprocess.run(
         ["unshare", "--mount", "sh", "-ec", AS_NOBODY, "sh", *job],
         env=user,
@@ -51,7 +47,7 @@ def test_after_the_install_an_ordinary_user_runs_the_main_job(debian, s3, public
         capture_output=True,
         text=True,
     )
-    assert (done.returncode, done.stdout.split()) == (0, ["hi", "1"] * 9), done.stderr
+    assert (done.returncode, findings(done.stdout)) == (0, EXPECTED), done.stderr
 
     subprocess.run([*install, "--uninstall"], env=env, check=True)
     assert [path for path in prefix.rglob("*") if not path.is_dir()] == []

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,18 +10,38 @@ import pytest
 
 from tests.support.node import CHECKOUT, scratch_node
 
-SCRIPT = Path(__file__).with_name("main-job.sh")
+# Asks the eight forks and their parent, in the first home.
+_ASK_ALL = """AENV_HOME=$first; for one in $(aenv ls -q); do aenv exec $one sh -c "$ask"; done"""
+
+
+def main_job(image: str, snapshot_url: str) -> list[str]:
+    """The README's own lines, with the test's registry and bucket, as a command."""
+    blocks = re.findall(r"```sh\n(.*?)```", (CHECKOUT / "README.md").read_text(), re.DOTALL)
+    (lines,) = (block for block in blocks if block.startswith("aenv pull"))
+    lines = lines.replace("debian:12", image).replace("s3://bucket/snaps/s1", snapshot_url)
+    script = f"""
+        first=${{AENV_HOME:-}} ask='echo found $(cat /f) $(pgrep -xc sleep)'
+        {{\n{lines}\n}} <<<"$ask"
+        {_ASK_ALL}
+    """
+    return ["bash", "-ec", script]
+
+
+def findings(output: str) -> list[str]:
+    return [line for line in output.splitlines() if line.startswith("found")]
+
+
+# The shell in the other home, the parent and its eight forks each have the file and the sleep.
+EXPECTED = ["found hi 1"] * 10
 
 
 def run_main_job(programs: Path, image: str, s3, folder: Path) -> None:
     with scratch_node(folder / "home", s3.env) as node, scratch_node(folder / "other"):
         env = node.environ({"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"})
         del env["PYTHONPATH"]
-        argv = ["bash", SCRIPT, image, f"s3://{s3.bucket}/{folder.name}/s1", "other"]
+        argv = main_job(image, f"s3://{s3.bucket}/{folder.name}/s1")
         done = subprocess.run(argv, env=env, cwd=folder, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr + node.log()
-        # Eight forks and the other home each have the file and the sleep.
-        assert done.stdout.split() == ["hi", "1"] * 9
+        assert (done.returncode, findings(done.stdout)) == (0, EXPECTED), done.stderr + node.log()
 
 
 def checkout_as_repository(folder: Path) -> Path:
