@@ -291,6 +291,7 @@ class Sandboxes:
                         child, snapshot, f"forked from {child.forked_from}", child.forked_from
                     )
             except AenvError as error:
+                log.warning("a fork did not start: %s", error, extra={"sandbox": child.forked_from})
                 return error
 
         return await asyncio.gather(*map(start_child, children))

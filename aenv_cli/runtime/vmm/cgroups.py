@@ -98,7 +98,8 @@ async def limited(
     finally:
         timer.cancel()
         await asyncio.gather(*moves)
-        if (folder / _RECORD).exists():
+        # A node that hands its machines over ends with this block still open, and they keep their limits.
+        if not process.running and (folder / _RECORD).exists():
             await asyncio.to_thread(remove_cgroups, folder)
 
 
