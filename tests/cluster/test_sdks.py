@@ -29,4 +29,6 @@ def test_a_short_tour(cluster):
 @pytest.mark.long
 @pytest.mark.timeout(3600)
 def test_the_sdks_own_tests(cluster, tmp_path):
-    run_rotating(cluster, "pytest", "-p", "tests.cluster.rotation", f"--basetemp={tmp_path}", "tests/e2b")
+    # That test's registry listens on the clients' loopback address, which no node reaches.
+    options = ["-p", "tests.cluster.rotation", f"--basetemp={tmp_path}", "-k", "not named_in_the_metadata"]
+    run_rotating(cluster, "pytest", *options, "tests/e2b")
