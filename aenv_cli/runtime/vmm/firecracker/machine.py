@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from aenv_cli.errors import AenvError
+from aenv_cli.errors import AenvError, CorruptData
 from aenv_cli.overlaybd import LayerWriter
 from aenv_cli.runtime.vmm.console import Console, last_words
 from aenv_cli.runtime.vmm.firecracker import diffs
@@ -20,6 +20,7 @@ from aenv_cli.runtime.vmm.process import VmProcess
 CONSOLE_PIPE = "console.pipe"
 _AGENT_PORT = 1024
 _DIFF, _STATE = "memory.diff", f"{IN_RAM}/device.state"
+_LOST_WRITE = "lost-write"
 _MAX_STATE = 16 << 20
 _START_SECONDS = 60
 _API_RETRY_SECONDS = 0.01
@@ -36,6 +37,7 @@ class FirecrackerMachine:
         self._console = Console(pipe, folder, self._printed.set)
         self._changing = asyncio.Lock()
         self._saved_since_freeze = False
+        self._lost_a_write = False
 
     async def wait_for_api(self) -> None:
         """Firecracker logs a line once it listens, so each line is a reason to try."""
@@ -74,7 +76,23 @@ class FirecrackerMachine:
             await self.api.call("PATCH", "/vm", {"state": "Paused"})
             # Writes to a block device wait in the host's page cache, where a seal would miss them.
             for name in self._jail.block_devices():
-                await asyncio.to_thread(_flush, self._jail.open(name, stat.S_ISBLK))
+                await self._flush_device(name)
+
+    async def _flush_device(self, name: str) -> None:
+        """The kernel reports a lost write once. A later snapshot would pair the memory with a torn disk."""
+        mark = self._folder / _LOST_WRITE
+        if not self._lost_a_write and not mark.exists():
+            device = self._jail.open(name, stat.S_ISBLK)
+            try:
+                return await asyncio.to_thread(_flush, device)
+            except OSError:
+                self._lost_a_write = True
+                with suppress(OSError):
+                    mark.touch()  # For the node that adopts the machine.
+        raise CorruptData(
+            "the guest's disk has lost a write, as it does when the host's disk stays full",
+            hint="copy out what you need, then roll the sandbox back or remove it",
+        )
 
     async def thaw(self) -> None:
         # After any resume, 1.16 lets nothing in by vsock until the guest has confirmed a reset, which
