@@ -39,7 +39,9 @@ class Handler(BaseHTTPRequestHandler):
         else:
             if self.path == "/go-on":
                 go_on.release()
-            body = json.dumps({"path": self.path, "headers": self.seen_headers()}).encode()
+            body = json.dumps(
+                {"path": self.path, "headers": self.seen_headers(), "names": list(self.headers)}
+            ).encode()
             status = 404 if self.path == "/absent" else 200
             self.begin(status, ("Content-Length", len(body)), ("Set-Cookie", "a=1"), ("Set-Cookie", "b=2"))
             self.wfile.write(body if self.command == "GET" else b"")

@@ -101,7 +101,9 @@ def test_host_masking_and_hidden_loopback_ports(server, web_template):
     network = {"maskRequestHost": "app.test:${PORT}", "exposeLocalhostPorts": False}
     sandbox_id = server.create(web_template, network=network)["sandboxID"]
     host = f"{PORT}-{sandbox_id}.sandboxes.test"
-    seen = server.anyone.get("/", headers={"Host": host}).json()["headers"]
+    answer = server.anyone.get("/", headers={"Host": host}).json()
+    assert {"Host", "User-Agent"} <= set(answer["names"])
+    seen = answer["headers"]
     assert (seen["host"], seen["x-forwarded-host"]) == (f"app.test:{PORT}", host)
     for port in (LOOPBACK_PORT, 9):
         closed = server.anyone.get("/", headers=server.routed(sandbox_id, port))

@@ -21,6 +21,8 @@ async def proxy_http(
     headers = [*headers, (b"connection", b"close")]
     if any(name == b"transfer-encoding" for name, _ in scope["headers"]):
         headers.append((b"transfer-encoding", b"chunked"))
+    # Names reach us in lower case, and a simple server may look for the usual spelling.
+    headers = [(name.title(), value) for name, value in headers]
     try:
         head = http.send(h11.Request(method=scope["method"], target=request_target(scope), headers=headers))
     except h11.LocalProtocolError as error:
