@@ -114,10 +114,14 @@ def _gateway_row(rig: Rig) -> Row:
     with ExitStack() as stack:
         etcd = stack.enter_context(ScratchEtcd(rig.folder / "etcd"))
         (rig.folder / "store").mkdir()
-        own = {"api_key": f"e2b_{secrets.token_hex(20)}", "store": (rig.folder / "store").as_uri()}
         defaults = {name: value for name, value in asdict(Settings()).items() if name.startswith("etcd")}
         settings = replace(
-            rig.settings, **defaults | own | {"etcd": (etcd.url,), "advertise": "", "network": "none"}
+            replace(rig.settings, **defaults),
+            api_key=f"e2b_{secrets.token_hex(20)}",
+            store=(rig.folder / "store").as_uri(),
+            etcd=(etcd.url,),
+            advertise="",
+            network="none",
         )
         clients = [stack.enter_context(_member(rig.folder / name, settings)) for name in ("first", "second")]
         sandbox = stack.enter_context(clients[0].start(TEMPLATE, timeout=0))
