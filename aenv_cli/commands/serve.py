@@ -49,7 +49,8 @@ def serve(
         str, Option(metavar="URL", help="Where converted images and snapshots are shared.")
     ] = "",
     etcd: Annotated[
-        list[str] | None, Option(metavar="URL", help="Join the cluster in this etcd. Commas separate endpoints.")
+        list[str] | None,
+        Option(metavar="URL", help="Join the cluster in this etcd. Commas separate endpoints."),
     ] = None,
     advertise: Annotated[
         str, Option(metavar="URL", help="Where the cluster's other nodes reach this one.")

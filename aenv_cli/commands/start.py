@@ -71,7 +71,9 @@ def start(
     network: NetworkOption = Network.default,
     allow: Allow = None,
     deny: Deny = None,
-    secure: Annotated[bool, Option("--secure", help="Demand a token from E2B's SDKs.")] = False,
+    secure: Annotated[
+        bool, Option("--secure", help="Issue its envd token now, not at an SDK's first connect.")
+    ] = False,
     cold: Annotated[bool, Option("--cold", help="Boot TARGET's disk; TARGET may also be a sandbox.")] = False,
 ) -> int:
     """Start a sandbox, and open a shell in it.
@@ -83,7 +85,7 @@ def start(
     $ aenv start ubuntu:22.04
     $ id=$(aenv start -d ubuntu --mem 2G -l task=42)
     $ aenv start -d nginx -p 8080:80 --timeout 0 --idle-pause 60
-    $ aenv start -d ubuntu --allow pypi.org --allow '*.pythonhosted.org'
+    $ aenv start -d ubuntu --allow example.com --allow '*.example.org'
     """
     with Client() as client:
         with showing_progress() as progress:

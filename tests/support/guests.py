@@ -21,7 +21,7 @@ def count(sandbox: Sandbox) -> int:
 
 
 def fill(sandbox: Sandbox, path: str, megabytes: int) -> None:
-    """Write data that is not zeros. One random megabyte is repeated, as an emulated guest makes them slowly."""
+    """Write data that is not zeros. One random megabyte is repeated: emulated guests make them slowly."""
     sh(
         sandbox,
         f"head -c 1048576 /dev/urandom >/run/seed; cat $(yes /run/seed | head -n {megabytes}) >{path}",

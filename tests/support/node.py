@@ -2,8 +2,8 @@
 
 import os
 import select
-import sqlite3
 import signal
+import sqlite3
 import subprocess
 import sys
 import time

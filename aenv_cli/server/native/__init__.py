@@ -14,7 +14,8 @@ from aenv_cli.server.native import (
 )
 
 routers = [
-    module.router for module in (commands, sandboxes, files, insight, snapshots, builds, space, fsck, node, cluster)
+    module.router
+    for module in (commands, sandboxes, files, insight, snapshots, builds, space, fsck, node, cluster)
 ]
 
 __all__ = ["routers"]
