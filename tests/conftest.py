@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -12,6 +13,8 @@ NOWHERE = "http://127.0.0.1:9"
 
 def pytest_configure(config):
     """Point every default that names a public host at loopback, for this process and its children."""
+    # A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for name in list(os.environ):
         if name.startswith(("AWS_", "E2B_")) or name in ("AENV_URL", "AENV_API_KEY", "AENV_HOME"):
             del os.environ[name]

@@ -11,6 +11,8 @@ from aenv_cli.runtime.vmm.process import VMM_LOG
 
 CONSOLE_LOG = "console.log"
 CONSOLE_LIMIT = 256 << 10
+# What QEMU says at a healthy start too.
+_HARMLESS = re.compile(r"warning: |Expected vmdescription")
 _CAUSES = re.compile(r"Kernel panic|reboot: |aenv-agent|intercepting signal|bad syscall")
 # Each byte that a guest prints can wake the node, so a flood is read in bursts.
 _BURST_READS, _REST_SECONDS = 256, 0.02
@@ -82,5 +84,6 @@ def last_words(folder: Path) -> str:
     console, vmm = (
         read_log(folder / name).decode(errors="replace").splitlines() for name in (CONSOLE_LOG, VMM_LOG)
     )
-    lines = [line for line in console if _CAUSES.search(line)] or [line for line in vmm if line.strip()]
+    complaints = [line for line in vmm if line.strip() and not _HARMLESS.search(line)]
+    lines = [line for line in console if _CAUSES.search(line)] or complaints
     return "".join(filter(str.isprintable, lines[-1])).strip()[:300] if lines else "it left no message"
