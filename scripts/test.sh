@@ -13,7 +13,7 @@ install_checkout '[dev]'
 PATH=$PATH:$CHECKOUT/.tools/bin
 if ! command -v minio >/dev/null; then
     installer=$(command -v micromamba || command -v mamba || command -v conda || true)
-    if [ -z "$installer" ] || ! "$installer" create -q -y -p .tools -c conda-forge minio-server actionlint; then
+    if [ -z "$installer" ] || ! "$installer" create -q -y -p "$CHECKOUT/.tools" -c conda-forge minio-server actionlint; then
         say "No MinIO, and no conda-forge to get it from: the S3 tests use moto's server in its place"
         pip install --quiet 'moto[server]'
     fi
