@@ -14,11 +14,12 @@ def run(rig: Rig) -> list[Row]:
         node.client.pull(TEMPLATE)
         with bare_vmm(rig, node) as bare:
             for _ in rig.rounds(5):
-                guest = bare.wait(bare.boot())
-                bare.wait(guest.run("sh", "-c", fill_script("/dev/shm/data", much)))
-                settle()
-                times["full"].append(bare.wait(guest.full_snapshot()))
-                bare.wait(bare.clear())
+                for baseline, start in (("restored", bare.restore), ("booted", bare.boot)):
+                    guest = bare.wait(start())
+                    bare.wait(guest.run("sh", "-c", fill_script("/dev/shm/data", much)))
+                    settle()
+                    times[baseline].append(bare.wait(guest.full_snapshot()))
+                    bare.wait(bare.clear())
                 with node.start() as sandbox:
                     for measure, megabytes in (("much", much), ("little", little)):
                         sandbox.exec(fill_script("/dev/shm/data", megabytes), check=True)
@@ -27,16 +28,16 @@ def run(rig: Rig) -> list[Row]:
                             sandbox.pause()
                         with timed(times[f"resume {measure}"]):
                             sandbox.resume()
-    full = ("the VMM's full snapshot", times["full"])
+    pauses = (
+        (f"Pause, {much} MB changed", "much", 3),
+        (f"Pause, {much} MB in use, {little} MB changed", "little", 15),
+    )
+    # A restored guest's untouched RAM is a file's, which a full snapshot reads. A booted one's is not there.
     return [
-        Row(f"Pause, {much} MB changed", "ms", times["much"], *full, "faster", at_least=3),
-        Row(
-            f"Pause, {much} MB in use, {little} MB changed",
-            "ms",
-            times["little"],
-            *full,
-            "faster",
-            at_least=15,
+        *(
+            Row(measure, "ms", times[key], f"full snapshot, {how}", times[how], "faster", at_least=target)
+            for measure, key, target in pauses
+            for how in ("restored", "booted")
         ),
         Row(f"Resume, {much} MB in use", "ms", times["resume little"]),
     ]

@@ -1,6 +1,9 @@
 """Turning a guest's changed pages into a memory layer."""
 
+import os
+import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,28 +13,41 @@ from aenv_cli.runtime.vmm.pagemap import PAGE, Pages, runs
 
 _WORDS = PAGE // 8
 # Small enough to stay in the CPU's cache between the read and the write.
-_BATCH = 256
+_BATCH = 512
+_MOST_THREADS = 3
 
+# Called from several threads at once.
 PageReader = Callable[[Pages, NDArray[np.uint64]], None]
 
 
 def write_pages(pages: Pages, read: PageReader, layer: LayerWriter, earlier: Chain | None = None) -> None:
     """Store `pages`, leaving out the data of those that are zero and those that `earlier` has as they are."""
-    buffer = np.empty((_BATCH, _WORDS), np.uint64)
-    before = np.empty_like(buffer)
-    for start in range(0, len(pages), _BATCH):
-        batch = pages[start : start + _BATCH]
-        read(batch, buffer)
-        data = buffer[: len(batch)]
-        zero = _zero_pages(data)
-        keep = ~zero
-        if earlier is not None:
-            _read_chain(earlier, batch, before)
-            keep &= (data != before[: len(batch)]).any(axis=1)
-        if zero.any():
-            layer.add_zeros(*runs(batch[zero]))
-        if keep.any():
-            layer.add_scattered(*runs(batch[keep]), (data if keep.all() else data[keep]).data.cast("B"))
+    starts = range(0, len(pages), _BATCH)
+    threads = max(1, min(_MOST_THREADS, os.cpu_count() or 1, len(starts) // 2))
+    writing = threading.Lock()
+
+    def copy(share: range) -> None:
+        buffer = np.empty((_BATCH, _WORDS), np.uint64)
+        before = np.empty_like(buffer)
+        for start in share:
+            batch = pages[start : start + _BATCH]
+            read(batch, buffer)
+            data = buffer[: len(batch)]
+            zero = _zero_pages(data)
+            keep = ~zero
+            if earlier is not None:
+                _read_chain(earlier, batch, before)
+                keep &= (data != before[: len(batch)]).any(axis=1)
+            kept = data if keep.all() else data[keep]
+            with writing:
+                if zero.any():
+                    layer.add_zeros(*runs(batch[zero]))
+                if len(kept):
+                    layer.add_scattered(*runs(batch[keep]), kept.data.cast("B"))
+
+    # Reading a page costs more than writing it, and the file system takes one writer at a time.
+    with ThreadPoolExecutor(threads, "capture") as pool:
+        list(pool.map(copy, (starts[index::threads] for index in range(threads))))
 
 
 def _zero_pages(data: NDArray[np.uint64]) -> NDArray[np.bool_]:
