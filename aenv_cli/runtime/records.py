@@ -22,6 +22,10 @@ def new_id() -> str:
     return secrets.token_hex(10)
 
 
+def is_id(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{20}", text))
+
+
 def now() -> datetime:
     """The time to the millisecond, which is what the API reports and what its filters get back."""
     moment = datetime.now(UTC)

@@ -1,6 +1,6 @@
 import pytest
 
-from aenv_cli.errors import InvalidInput
+from aenv_cli.errors import InvalidInput, NotFound
 from tests.support.guests import sh
 
 
@@ -28,6 +28,12 @@ def test_failed_start_command_is_named_and_leaves_no_template(client):
     with pytest.raises(InvalidInput, match="exited with status 3: no such luck"):
         client.pull("tiny", name="broken", start_cmd="echo no such luck >&2; exit 3", probe=1)
     assert "broken" not in [name for one in client.snapshots() for name in one.names]
+
+
+@pytest.mark.parametrize("cold", [False, True])
+def test_id_of_a_removed_snapshot_is_not_taken_for_an_image(client, cold):
+    with pytest.raises(NotFound, match=r"^no template or snapshot '0123456789abcdef0123'$"):
+        client.start("0123456789abcdef0123", cold=cold)
 
 
 def test_snapshot_keeps_its_size_and_its_data_when_its_name_is_taken(client):

@@ -21,7 +21,7 @@ from aenv_cli.runtime.fleet import Fleet
 from aenv_cli.runtime.host import Host
 from aenv_cli.runtime.instance import Capture
 from aenv_cli.runtime.janitor import Janitor
-from aenv_cli.runtime.records import Snapshot, SnapshotKind, check_name, new_id, now
+from aenv_cli.runtime.records import Snapshot, SnapshotKind, check_name, is_id, new_id, now
 from aenv_cli.runtime.snapshots import Snapshots, derive
 from aenv_cli.runtime.tasks import SharedWork, in_thread, step
 from aenv_cli.runtime.templates.baking import Readiness, bake
@@ -132,7 +132,8 @@ class Templates:
             return found
         if evicted := self._catalog.get_meta(_EVICTED + target):
             return await self.pull(_RECIPES.validate_json(evicted), target, access, progress)
-        if target not in BUILTINS and not pull:
+        # The ID of a removed snapshot must not fetch a stranger's image of that name.
+        if target not in BUILTINS and (not pull or is_id(target)):
             return self._snapshots.find(target)
         try:
             snapshot = await self._obtain(Recipe(target), access, progress)
@@ -295,6 +296,7 @@ class Templates:
         host = await self._fleet.host()
         if isinstance(target, str) and (
             not target
+            or is_id(target)
             or is_snapshot_url(target)
             or self._catalog.snapshots.find(target)
             or self._catalog.get_meta(_EVICTED + target)
