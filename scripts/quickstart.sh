@@ -29,11 +29,11 @@ show() {
 say "The times are those of whole commands, Python's start included"
 show pull tiny
 id=$(show start -d tiny)
-show exec "$id" sh -c 'echo hi > /f; nohup sleep 999 >/dev/null 2>&1 &'
+show exec "$id" sh -c 'echo hi > /f; sleep 999 >/dev/null 2>&1 &'
 show pause "$id"
 show resume "$id"
 children=$(show fork "$id" -n 4)
-show exec "${children##*$'\n'}" sh -c 'cat /f; ps | grep "[s]leep 999"'
+show exec "${children##*$'\n'}" sh -c 'cat /f; pidof sleep'
 show ls --output table
 show snapshot "$id" --name s1
 show push s1 "file://$scratch/store/s1"
@@ -41,6 +41,6 @@ show push s1 "file://$scratch/store/s1"
 say "Another home, as on another host"
 AENV_HOME=$scratch/second
 show pull "file://$scratch/store/s1"
-show run s1 -- sh -c 'cat /f; ps | grep "[s]leep 999"'
+show run s1 -- sh -c 'cat /f; pidof sleep'
 
 say "Done. For a shell in a sandbox: .venv/bin/aenv start"
