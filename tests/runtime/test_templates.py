@@ -17,6 +17,11 @@ def test_another_size_costs_one_boot(client):
     assert boots[0] == boots[1]
 
 
+def test_tiny_has_nohup(client):
+    with client.start("tiny") as sandbox:
+        assert sh(sandbox, "nohup sh -c 'kill -HUP $$; echo alive'") == "alive"
+
+
 def test_start_command_lives_on_in_the_template(client):
     serve = "mkdir /www && echo hello >/www/index.html && exec httpd -f -p 8080 -h /www"
     client.pull("tiny", name="web", start_cmd=serve, probe=8080, ready_cmd="test -e /www/index.html")

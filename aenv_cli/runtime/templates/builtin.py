@@ -30,6 +30,8 @@ _TINY_FILES = {
     "etc/passwd": b"root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/:/bin/false\n",
     "etc/group": b"root:x:0:\nnogroup:x:65534:\n",
 }
+# Debian's static busybox leaves it out, and it is how most people start something in the background.
+_NOHUP = b'#!/bin/sh\ntrap "" HUP\nexec "$@"\n'
 
 
 def _make_tiny(folder: Path) -> None:
@@ -53,12 +55,14 @@ def _make_tiny(folder: Path) -> None:
         for name, data in _TINY_FILES.items():
             add(name, tarfile.REGTYPE, 0o644, data)
         add("bin/busybox", tarfile.REGTYPE, 0o755, busybox.read_bytes())
+        if "nohup" not in applets:
+            add("bin/nohup", tarfile.REGTYPE, 0o755, _NOHUP)
         for name, target in links.items():
             add(name, tarfile.SYMTYPE, 0o777, target=target)
 
 
 def _tiny() -> Builtin:
-    return Builtin([cached("templates/tiny-1", _make_tiny) / "layer.tar"], ImageConfig(cmd=("/bin/sh",)))
+    return Builtin([cached("templates/tiny-2", _make_tiny) / "layer.tar"], ImageConfig(cmd=("/bin/sh",)))
 
 
 def _base() -> Builtin:
