@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import signal
@@ -23,8 +24,11 @@ def through(port, data=b"ping"):
             connection.sendall(data)
             connection.shutdown(socket.SHUT_WR)
             return connection.makefile("rb").read()
-        except ConnectionError:
-            return b""
+        except OSError as error:
+            # A reset that comes before the shutdown shows as ENOTCONN.
+            if isinstance(error, ConnectionError) or error.errno == errno.ENOTCONN:
+                return b""
+            raise
 
 
 def test_labels_filter_ls_and_rm(node):
