@@ -120,6 +120,8 @@ class Settings:
     network_mb_per_second: int = 0
     # How many machines to keep restored and waiting, for each template started in the last two minutes.
     ready_machines: int = 0
+    # How many VMMs to keep started, with no guest yet, for each kind of restore that is in demand.
+    standby_machines: int = 2
     # With less memory than this left, idle sandboxes are paused, and then new ones are refused. 0 is off.
     memory_reserve_mb: int = 512
     # The default for `--idle-pause`, in seconds, and for sandboxes that SDKs create. 0 is off.

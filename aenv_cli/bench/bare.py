@@ -26,6 +26,7 @@ from aenv_cli.runtime.network import EgressRules, Network
 from aenv_cli.runtime.records import new_id
 from aenv_cli.runtime.storage import open_chain
 from aenv_cli.runtime.vmm import Disk, Machine, MachineSpec, choose_vmm
+from aenv_cli.runtime.vmm.base import restore
 from aenv_cli.runtime.vmm.firecracker.jail import ON_DISK
 from aenv_cli.runtime.vmm.firecracker.machine import FirecrackerMachine
 
@@ -133,7 +134,7 @@ class Bare:
 
     async def restore(self) -> BareGuest:
         spec = await self._spec(self._disk)
-        return await self._meet(await self._vmm.restore(spec, self._memory, self._frozen.device_state), spec)
+        return await self._meet(await restore(self._vmm, spec, self._memory, self._frozen.device_state), spec)
 
     async def boot(self) -> BareGuest:
         spec = await self._spec(self._export(self._manifest.disk, f"disk-{new_id()}"))

@@ -10,9 +10,10 @@ from aenv_cli.config import Home, Settings
 from aenv_cli.errors import AenvError, Busy, NoSpace, NotFound
 from aenv_cli.registry.layers import LayerStore, Lease
 from aenv_cli.registry.manifest import Volume
+from aenv_cli.runtime.berth import disk_names
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.host import Host, machines_folder, start_storage
-from aenv_cli.runtime.instance import Instance, disk_names, with_disks
+from aenv_cli.runtime.instance import Instance, with_disks
 from aenv_cli.runtime.janitor import Janitor
 from aenv_cli.runtime.records import Sandbox, Snapshot
 from aenv_cli.runtime.snapshots import Snapshots
@@ -60,6 +61,7 @@ class Fleet:
         self._storage_watch: asyncio.Task[object] | None = None
         # The disks that a dead storage process left, until their sandboxes' crashes are recorded.
         self._orphaned: dict[str, Volume] = {}
+        self._ending: dict[asyncio.Task[object], str] = {}
         self._stopped = False
 
     def find(self, reference: str) -> Sandbox:
@@ -120,10 +122,27 @@ class Fleet:
         self.instances[sandbox_id] = instance
         in_background(self._watch(sandbox_id, instance), f"record the crash of sandbox {sandbox_id}")
 
-    async def retire(self, sandbox_id: str) -> None:
+    def retire_soon(self, sandbox_id: str) -> None:
+        """Kill a sandbox's machine, without waiting for the kernel to take its memory apart."""
         if instance := self.instances.pop(sandbox_id, None):
-            await instance.destroy()
-            self._release_orphans()
+            instance.machine.process.send_kill()
+            ending = in_background(self._end(instance), f"clear away the machine of sandbox {sandbox_id}")
+            self._ending[ending] = sandbox_id
+            ending.add_done_callback(self._ending.pop)
+
+    async def retire(self, sandbox_id: str) -> None:
+        """Return once no machine of the sandbox is left."""
+        self.retire_soon(sandbox_id)
+        await self.cleared(sandbox_id)
+
+    async def cleared(self, sandbox_id: str = "") -> None:
+        """Wait for the machines that are being cleared away: a sandbox's, or all."""
+        if endings := [task for task, owner in self._ending.items() if sandbox_id in ("", owner)]:
+            await asyncio.wait(endings)
+
+    async def _end(self, instance: Instance) -> None:
+        await instance.destroy()
+        self._release_orphans()
 
     async def _watch(self, sandbox_id: str, instance: Instance) -> None:
         if instance.storage.alive:  # Otherwise it died during the launch, and nobody has ended the machine.
@@ -161,7 +180,7 @@ class Fleet:
     def _orphaned_disks(self, sandbox: Sandbox) -> list[Volume]:
         """Return what was recovered of a sandbox's disks. One that was not is as its snapshot has it."""
         base = self._snapshots.get(sandbox.snapshot_id).manifest
-        names = disk_names(sandbox.machine.name if sandbox.machine else "", base)
+        names = disk_names(sandbox.machine.name if sandbox.machine else "", len(base.drives))
         if not any(name in self._orphaned for name in names):
             return []
         return [self._orphaned.get(name, saved) for name, saved in zip(names, base.volumes, strict=False)]
@@ -214,7 +233,7 @@ class Fleet:
         for sandbox in self._inherited():
             assert sandbox.machine
             record, base = sandbox.machine, self._snapshots.get(sandbox.snapshot_id).manifest
-            names = [name for name in disk_names(record.name, base) if name in attached]
+            names = [name for name in disk_names(record.name, len(base.drives)) if name in attached]
             process = VmProcess.find(record.pid, record.started)
             if process and names:
                 instance = await Instance.adopt(host, base, record, process, hostname=hostname_of(sandbox.id))
@@ -266,6 +285,7 @@ class Fleet:
 
     async def stop(self) -> None:
         """End the host's services, unless a sandbox still runs on them: the next node adopts it."""
+        await self.cleared()
         async with self._host_lock:
             self._stopped = True
             if self._storage_watch:

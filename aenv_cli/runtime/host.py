@@ -88,6 +88,10 @@ class Host:
         return self.settings.cpus or (1 if self.vmm.platform.accelerator == "emulation" else 2)
 
     @property
+    def write_limit(self) -> int | None:
+        return self.settings.disk_write_limit_mb << 20 or None
+
+    @property
     def rates(self) -> Rates:
         settings = self.settings
         return Rates(

@@ -4,10 +4,8 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import shutil
 import uuid
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from string import ascii_lowercase
 
@@ -16,13 +14,15 @@ from aenv_cli.overlaybd import LayerWriter
 from aenv_cli.registry.layers import Lease
 from aenv_cli.registry.manifest import Frozen, Manifest, Prefetch, Run, Volume
 from aenv_cli.runtime.agent import Agent, GuestNetwork, Identity, Mount
-from aenv_cli.runtime.host import Host, machines_folder
+from aenv_cli.runtime.berth import Berth
+from aenv_cli.runtime.host import Host
 from aenv_cli.runtime.merges import Merges, map_volumes
 from aenv_cli.runtime.network import GATEWAY, GUEST_ADDRESS, GUEST_PREFIX, NAMESERVER, EgressRules
 from aenv_cli.runtime.records import MachineRecord, new_id, now
 from aenv_cli.runtime.room import check_room, check_room_to_flush
+from aenv_cli.runtime.standby import Standby
 from aenv_cli.runtime.tasks import in_background, to_the_end
-from aenv_cli.runtime.vmm import Disk, Machine, MachineSpec, VmProcess, cgroups, check_restorable
+from aenv_cli.runtime.vmm import Disk, Machine, VmProcess, check_restorable
 from aenv_cli.runtime.vmm.console import CONSOLE_LOG, last_words, read_log
 
 log = logging.getLogger(__name__)
@@ -42,11 +42,6 @@ class Capture:
     size: int
 
 
-def disk_names(machine: str, manifest: Manifest) -> list[str]:
-    """Name a machine's disks as the storage process knows them, the root disk first."""
-    return [f"{machine}-disk{index}" for index in range(1 + len(manifest.drives))]
-
-
 def with_disks(manifest: Manifest, disks: list[Volume], **changes: object) -> Manifest:
     """Derive a new snapshot's manifest. It has no memory unless `changes` brings one."""
     drives = tuple(
@@ -58,30 +53,25 @@ def with_disks(manifest: Manifest, disks: list[Volume], **changes: object) -> Ma
 
 
 class Instance:
-    machine: Machine
     record: MachineRecord
 
-    def __init__(self, host: Host, manifest: Manifest, name: str, hostname: str) -> None:
+    def __init__(self, host: Host, manifest: Manifest, berth: Berth, hostname: str) -> None:
         self._host = host
-        self.storage = host.storage
+        self._berth = berth
+        self.storage, self.name, self.folder = berth.storage, berth.name, berth.folder
         # The last state that was restored or committed.
         self.manifest = manifest
-        self.name = name
-        self._memory_name = f"{name}-memory"
-        self._root_name = disk_names(name, manifest)[0]
-        self.folder = machines_folder(host.home) / name
         self._identity = Identity(hostname)
         self._agent: Agent | None = None
         self._connecting = asyncio.Lock()
-        self._resources = AsyncExitStack()
         # Merging and gc may drop layers from the catalog that this machine's next snapshot still lists.
-        self._lease = self._resources.enter_context(host.layers.lease())
         self._hold(*manifest.volumes)
         self._restored = manifest.frozen.memory.layers if manifest.frozen else ()
         self._merges = Merges()
-        self._resources.callback(shutil.rmtree, self.folder, ignore_errors=True)
-        self._resources.push_async_callback(host.network.detach, name)
-        self._resources.push_async_callback(self._detach_volumes)
+
+    @property
+    def machine(self) -> Machine:
+        return self._berth.machine
 
     @classmethod
     async def launch(
@@ -93,25 +83,34 @@ class Instance:
         egress: EgressRules,
         label: str = "",
         recording: bool = False,
+        standby: Standby | None = None,
     ) -> "Instance":
-        """Restore a snapshot, or boot it if it has no memory. Return once a command can run."""
-        if manifest.frozen:
-            check_restorable(label or manifest.id, manifest.frozen.platform, host.vmm.platform)
+        """Restore a snapshot, or boot it if it has no memory. Return once a command can run.
+
+        A `standby` must have the snapshot's shape, and is used up whatever happens.
+        """
         is_emulated = manifest.frozen and host.vmm.platform.accelerator == "emulation"
         retries = _EMULATED_RETRIES if is_emulated else 0
         while True:
-            instance = cls(host, manifest, new_id(), hostname)
+            berth = standby.berth if standby else _berth_for(host, manifest, new_id())
+            instance = cls(host, manifest, berth, hostname)
             try:
-                await instance._launch(egress, recording)
+                if manifest.frozen:
+                    check_restorable(label or manifest.id, manifest.frozen.platform, host.vmm.platform)
+                await instance._launch(egress, recording, standby)
                 return instance
             except BaseException as error:
                 console = instance._console_tail()
+                # It may have been killed while it waited, too recently for anyone to know.
+                standby_died = standby and not standby.is_alive
                 await instance.destroy()
                 if console:
                     log.warning("a machine did not start, and its console ends with: %s", console)
-                if not (retries and isinstance(error, AenvError) and "Kernel panic" in console):
+                if not isinstance(error, AenvError):
                     raise
-                retries -= 1
+                if not standby_died and not (retries and "Kernel panic" in console):
+                    raise
+                standby, retries = None, max(0, retries - 1)
 
     def _console_tail(self) -> str:
         try:
@@ -123,41 +122,28 @@ class Instance:
     async def adopt(
         cls, host: Host, manifest: Manifest, record: MachineRecord, process: VmProcess, *, hostname: str
     ) -> "Instance":
-        instance = cls(host, manifest, record.name, hostname)
+        instance = cls(host, manifest, _berth_for(host, manifest, record.name), hostname)
         instance.record = record
         attached = await host.storage.attachments()
         instance._hold(*(volume for name, volume in attached.items() if name.startswith(record.name)))
-        memory = attached.get(instance._memory_name)
+        memory = attached.get(instance._berth.memory_name)
         instance._restored = memory.layers if memory else ()
-        await instance._own(await host.vmm.adopt(instance.folder, process))
+        await instance._berth.own(await host.vmm.adopt(instance.folder, process))
         # The last node may have died in the middle of a snapshot.
         in_background(instance.machine.thaw(), f"wake machine {record.name}")
         return instance
 
-    async def _launch(self, egress: EgressRules, recording: bool) -> None:
-        host, manifest = self._host, self.manifest
-        self.folder.mkdir(mode=0o700)
+    async def _launch(self, egress: EgressRules, recording: bool, standby: Standby | None) -> None:
+        host, frozen = self._host, self.manifest.frozen
         self._prefetch()
-        learnt = manifest.frozen.learnt_addresses if manifest.frozen else None
-        link = await host.network.attach(self.name, egress, learnt=learnt, needs_tap=host.vmm.needs_tap)
-        volumes = [(manifest.disk, False), *((drive.volume, drive.read_only) for drive in manifest.drives)]
-        limit = host.settings.disk_write_limit_mb << 20 or None
-        disks = [
-            Disk(
-                await self.storage.attach_disk(name, volume, max_bytes=limit, read_only=read_only), read_only
-            )
-            for name, (volume, read_only) in zip(disk_names(self.name, manifest), volumes, strict=True)
-        ]
-        if recording:
-            await self.storage.record(self._root_name)
-        spec = MachineSpec(self.folder, manifest.cpus, manifest.memory_mb, disks, link, host.rates)
-        if frozen := manifest.frozen:
-            memory = await self.storage.attach_memory(self._memory_name, frozen.memory, private=recording)
-            if recording:
-                await self.storage.record(self._memory_name)
-            await self._own(await host.vmm.restore(spec, memory, frozen.device_state))
+        if standby and frozen:
+            filling: list[Awaitable[object]] = [self._attach_disks()]
+            if not standby.shape.memory:
+                filling.append(self.storage.attach_memory(self._berth.memory_name, frozen.memory))
+            await asyncio.gather(*filling)
+            await standby.load(frozen.device_state)
         else:
-            await self._own(await host.vmm.boot(spec, await host.boot_image()))
+            await self._start_vmm(egress, recording)
         self.record = MachineRecord(
             name=self.name,
             pid=self.machine.process.pid,
@@ -168,6 +154,32 @@ class Instance:
             await (self.agent() if frozen else self._set_up())
         except GuestUnresponsive as error:
             raise GuestUnresponsive(f"{error}: {last_words(self.folder)}", hint=error.hint) from None
+
+    async def _start_vmm(self, egress: EgressRules, recording: bool) -> None:
+        host, berth, frozen = self._host, self._berth, self.manifest.frozen
+        link = await berth.open(egress, frozen.learnt_addresses if frozen else None)
+        spec = berth.spec(await self._attach_disks(), link)
+        if recording:
+            await self.storage.record(berth.disk_names[0])
+        if not frozen:
+            await berth.own(await host.vmm.boot(spec, await host.boot_image()))
+            return
+        memory = await self.storage.attach_memory(berth.memory_name, frozen.memory, private=recording)
+        if recording:
+            await self.storage.record(berth.memory_name)
+        machine, load = await host.vmm.prepare(spec, memory)
+        await berth.own(machine)
+        await load(frozen.device_state)
+
+    async def _attach_disks(self) -> list[Disk]:
+        manifest, limit = self.manifest, self._host.write_limit
+        volumes = [(manifest.disk, False), *((drive.volume, drive.read_only) for drive in manifest.drives)]
+        return [
+            Disk(
+                await self.storage.attach_disk(name, volume, max_bytes=limit, read_only=read_only), read_only
+            )
+            for name, (volume, read_only) in zip(self._berth.disk_names, volumes, strict=True)
+        ]
 
     def _prefetch(self) -> None:
         manifest = self.manifest
@@ -181,8 +193,9 @@ class Instance:
 
     async def recorded(self) -> Prefetch:
         """Return what has been read since a launch with `recording`."""
-        memory = await self.storage.recorded(self._memory_name) if self.manifest.frozen else ()
-        return Prefetch(disk=tuple(await self.storage.recorded(self._root_name)), memory=tuple(memory))
+        memory = await self.storage.recorded(self._berth.memory_name) if self.manifest.frozen else ()
+        disk = await self.storage.recorded(self._berth.disk_names[0])
+        return Prefetch(disk=tuple(disk), memory=tuple(memory))
 
     async def rename(self, hostname: str) -> None:
         self._identity = Identity(hostname)
@@ -192,16 +205,16 @@ class Instance:
         """Follow a merge in the snapshot that this machine last restored or committed."""
         self._merges.add(run, merged)
         self.manifest = map_volumes(self.manifest, self._merges.apply)
-        for name, disk in zip(disk_names(self.name, self.manifest), self.manifest.volumes, strict=False):
+        for name, disk in zip(self._berth.disk_names, self.manifest.volumes, strict=False):
             if merged in disk.layers:
-                self._lease.hold(merged)
+                self._berth.lease.hold(merged)
                 in_background(self._let_go(name, run, merged), f"put a merged layer under {name}")
 
     async def _let_go(self, name: str, run: Run, merged: str) -> None:
         with contextlib.suppress(NotFound):  # The machine has ended meanwhile.
             # If an earlier node died in the middle of a merge, the disk's layers are not the manifest's.
             disk = await self.storage.follow_merge(name, run, merged)
-            self._lease.release(set(run) - {*disk.layers, *self.manifest.layers})
+            self._berth.lease.release(set(run) - {*disk.layers, *self.manifest.layers})
 
     async def _set_up(self) -> None:
         self._agent = await Agent.connect(self.machine.dial, timeout=ANSWER_TIMEOUT)
@@ -213,17 +226,9 @@ class Instance:
         await self._agent.refresh(self._identity)
         await self._agent.setup(drives=mounts, network=network, init=self.manifest.init)
 
-    async def _own(self, machine: Machine) -> None:
-        self.machine = machine
-        size = {"cpus": self.manifest.cpus, "memory_mb": self.manifest.memory_mb}
-        await self._resources.enter_async_context(
-            cgroups.limited(self._host.cgroup_parents, self.folder, machine.process, **size)
-        )
-        self._resources.push_async_callback(machine.kill)
-
     def _hold(self, *volumes: Volume) -> None:
         for volume in volumes:
-            self._lease.hold_all(volume.layers)
+            self._berth.lease.hold_all(volume.layers)
 
     async def agent(self) -> Agent:
         """Return the link to the guest, made anew after an adoption or after the last one failed."""
@@ -286,7 +291,7 @@ class Instance:
 
     async def seal_disks(self) -> list[Volume]:
         disks = []
-        for name in disk_names(self.name, self.manifest):
+        for name in self._berth.disk_names:
             disks.append(await self.storage.seal(name))
             self._hold(self._merges.apply(disks[-1]))
         return [self._merges.apply(disk) for disk in disks]
@@ -323,14 +328,11 @@ class Instance:
                 await agent.reconnect()  # A snapshot resets every vsock connection.
             await agent.refresh(self._identity)  # The guest's clock stood still meanwhile.
 
-    async def _detach_volumes(self) -> None:
-        for name in (*disk_names(self.name, self.manifest), self._memory_name):
-            try:
-                await self.storage.detach(name)
-            except AenvError as error:  # A dead storage process holds nothing.
-                log.warning("cannot detach %s: %s", name, error)
-
     async def destroy(self) -> None:
         if self._agent:
             self._agent.close()
-        await to_the_end(self._resources.aclose())
+        await self._berth.close()
+
+
+def _berth_for(host: Host, manifest: Manifest, name: str) -> Berth:
+    return Berth(host, name, cpus=manifest.cpus, memory_mb=manifest.memory_mb, drives=len(manifest.drives))

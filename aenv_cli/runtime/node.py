@@ -73,7 +73,15 @@ class Node:
             self.templates,
         )
         self.space = Space(
-            home, catalog, self.layers, self.janitor, self.snapshots, self.fleet, self.merger, self.eviction
+            home,
+            catalog,
+            self.layers,
+            self.janitor,
+            self.snapshots,
+            self.fleet,
+            self.merger,
+            self.eviction,
+            self.sandboxes.spares,
         )
 
     @classmethod
@@ -110,7 +118,7 @@ class Node:
         await self.merger.close()
         for error in [] if self.leave_running else await self.sandboxes.pause_all():
             log.error("left a sandbox running, for the next node to adopt: %s", error)
-        await self.sandboxes.spares.clear()
+        await self.sandboxes.spares.close()
         await self.fleet.stop()
 
 

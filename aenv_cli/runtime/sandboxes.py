@@ -51,7 +51,7 @@ class Sandboxes:
         self.starts = Tally()
         self._stopping = False
         self.activity = Activity()
-        self.spares = Spares()
+        self.spares = Spares(fleet)
         # May wait for room, or refuse.
         self.before_launch: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
         # A cluster wraps each launch in checks of its own, and starts some of a fork's children elsewhere.
@@ -113,9 +113,14 @@ class Sandboxes:
             host.network.check(sandbox.options.egress)
             # Read again, because its layers may have been merged while we waited.
             snapshot = self._snapshots.get(snapshot.id)
-            manifest, hostname, egress = snapshot.manifest, hostname_of(sandbox.id), sandbox.options.egress
-            instance = await self.spares.take(host, snapshot, hostname, egress) or await Instance.launch(
-                host, manifest, hostname=hostname, egress=egress, label=label
+            manifest = snapshot.manifest
+            instance = await self.spares.launch(
+                host,
+                snapshot,
+                hostname=hostname_of(sandbox.id),
+                egress=sandbox.options.egress,
+                label=label,
+                shared=snapshot.kind != "internal" or snapshot.sandbox_id != sandbox.id,
             )
             former = self._fleet.instances.get(sandbox.id)
             try:
@@ -170,6 +175,7 @@ class Sandboxes:
             if sandbox.state == "running" and only_if():
                 # Flushed, in case it is later asked to keep its disk alone.
                 await self._pause(sandbox.but(dozing=True), event, sync=True)
+                await self._fleet.cleared(sandbox_id)  # Our caller may be waiting for its memory.
 
     async def _pause(self, sandbox: Sandbox, event: str, *, memory: bool = True, sync: bool = False) -> None:
         def commit(capture: Capture) -> None:
@@ -180,7 +186,7 @@ class Sandboxes:
         with step(f"pause sandbox {sandbox.id}"):
             instance = self._fleet.instances[sandbox.id]
             await instance.capture(commit, sync=sync or not memory, memory=memory, go_on=False)
-            await self._fleet.retire(sandbox.id)
+            self._fleet.retire_soon(sandbox.id)
 
     @uninterruptible
     async def resume(

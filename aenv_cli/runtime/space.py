@@ -15,6 +15,7 @@ from aenv_cli.runtime.janitor import Janitor
 from aenv_cli.runtime.merger import Merger
 from aenv_cli.runtime.records import SandboxState
 from aenv_cli.runtime.snapshots import Snapshots
+from aenv_cli.runtime.spares import Spares
 
 # A layer that several kinds need counts for the first of them.
 _KINDS = {
@@ -52,6 +53,7 @@ class Space:
         fleet: Fleet,
         merger: Merger,
         eviction: Eviction,
+        spares: Spares,
     ) -> None:
         self._home = home
         self._catalog = catalog
@@ -61,6 +63,7 @@ class Space:
         self._fleet = fleet
         self._merger = merger
         self._eviction = eviction
+        self._spares = spares
 
     async def usage(self) -> list[Usage]:
         """Count each byte of the home's layers and cache once."""
@@ -85,6 +88,9 @@ class Space:
     async def collect(self, *, cached_too: bool = False) -> int:
         """Free what nothing refers to, and return the bytes. `cached_too` adds what can be made again."""
         before = sum(row.bytes for row in await self.usage())
+        # Both hold layers, which their leases report on the next turn of the loop.
+        await asyncio.gather(self._spares.clear(), self._fleet.cleared())
+        await asyncio.sleep(0)
         table = self._catalog.snapshots
         if cached_too:
             for snapshot in list(table.newest_first(["cached"])):

@@ -1,53 +1,87 @@
-"""Machines restored ahead of need, so that a start from a template in demand only has to name one."""
+"""The quickest way to a running guest: a ready machine, else a standby VMM, else a new one."""
 
 import asyncio
-from collections import deque
+import time
+from collections import OrderedDict
 from contextlib import suppress
-from dataclasses import dataclass, field
+from functools import partial
 
 from aenv_cli.errors import AenvError
+from aenv_cli.runtime.fleet import Fleet
 from aenv_cli.runtime.guest import Guest
 from aenv_cli.runtime.host import Host
 from aenv_cli.runtime.instance import Instance
 from aenv_cli.runtime.network import EgressRules
 from aenv_cli.runtime.records import Snapshot
+from aenv_cli.runtime.standby import Shape, Standby
+from aenv_cli.runtime.stocks import Stocks
 from aenv_cli.runtime.tasks import in_background
 
-TEMPLATE_LIMIT = 8
-KEEP_SECONDS = 120
-# Lets the sandbox that was just started run its first command before the refill takes a core.
-_REFILL_DELAY = 0.05
-
-
-@dataclass
-class _Stock:
-    ready: deque[Instance] = field(default_factory=deque)
-    wanted: asyncio.Event = field(default_factory=asyncio.Event)
+READY_SECONDS = 120
+STANDBY_SECONDS = 30
+# How long standbys outlast the last running sandbox.
+QUIET_SECONDS = 1
 
 
 class Spares:
-    """Only templates have spares: a snapshot's processes are a user's, and must not run unasked."""
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._ready = Stocks[Instance](READY_SECONDS)
+        self._standbys = Stocks[Standby](STANDBY_SECONDS)
+        # When each shape was last restored, oldest first.
+        self._restored: OrderedDict[Shape, float] = OrderedDict()
+        self._quiet: asyncio.TimerHandle | None = None
+        self._closed = False
+        fleet.listeners.append(lambda *_: self._watch_for_quiet())
 
-    def __init__(self) -> None:
-        self._stocks: dict[str, _Stock] = {}
-        self._keepers: set[asyncio.Task[object]] = set()
+    async def launch(
+        self, host: Host, snapshot: Snapshot, *, hostname: str, egress: EgressRules, label: str, shared: bool
+    ) -> Instance:
+        """`shared` says that other sandboxes may start from this snapshot too."""
+        if instance := await self._take_ready(host, snapshot, hostname, egress):
+            return instance
+        launch = partial(
+            Instance.launch, host, snapshot.manifest, hostname=hostname, egress=egress, label=label
+        )
+        shape = Shape.of(snapshot.manifest, egress, shared=shared)
+        if not shape or not host.settings.standby_machines:
+            return await launch()
+        while (standby := self._standbys.take(shape)) and not standby.is_alive:
+            await standby.destroy()
+        instance = await launch(standby=standby)
+        if self._is_in_demand(shape) and not self._closed:
+            self._standbys.fill(shape, host.settings.standby_machines, partial(Standby.make, host, shape))
+            self._watch_for_quiet()
+        return instance
 
-    async def take(
+    def _is_in_demand(self, shape: Shape) -> bool:
+        """Note a restore, and return whether it follows another. Most snapshots are started only once."""
+        now = time.monotonic()
+        while self._restored and next(iter(self._restored.values())) < now - STANDBY_SECONDS:
+            self._restored.popitem(last=False)
+        is_known = self._restored.pop(shape, None) is not None
+        self._restored[shape] = now
+        return is_known
+
+    def _watch_for_quiet(self) -> None:
+        def check() -> None:
+            if not self._fleet.instances:
+                in_background(self._standbys.clear(), "end the standby machines")
+
+        if self._quiet:
+            self._quiet.cancel()
+        self._quiet = asyncio.get_running_loop().call_later(QUIET_SECONDS, check)
+
+    async def _take_ready(
         self, host: Host, snapshot: Snapshot, hostname: str, egress: EgressRules
     ) -> Instance | None:
-        """Return a spare if there is one, and have more made."""
+        """Only templates have any: a snapshot's processes are a user's, and must not run unasked."""
         is_template = snapshot.kind in ("template", "cached") and snapshot.manifest.frozen
-        if not host.settings.ready_machines or not is_template or egress != EgressRules():
+        if not host.settings.ready_machines or not is_template or egress != EgressRules() or self._closed:
             return None
-        if snapshot.id not in self._stocks and len(self._stocks) < TEMPLATE_LIMIT:
-            self._stocks[snapshot.id] = _Stock()
-            keeper = in_background(self._keep(host, snapshot), f"keep machines of {snapshot.label} ready")
-            self._keepers.add(keeper)
-            keeper.add_done_callback(self._keepers.discard)
-        stock = self._stocks.get(snapshot.id) or _Stock()
-        stock.wanted.set()
-        while stock.ready:
-            instance = stock.ready.popleft()
+        kind = (snapshot.id, *snapshot.manifest.layers)
+        self._ready.fill(kind, host.settings.ready_machines, partial(self._make_ready, host, snapshot))
+        while instance := self._ready.take(kind):
             with suppress(AenvError):
                 if instance.storage.alive:
                     await instance.rename(hostname)
@@ -55,32 +89,19 @@ class Spares:
             await instance.destroy()
         return None
 
-    async def _keep(self, host: Host, snapshot: Snapshot) -> None:
-        stock = self._stocks[snapshot.id]
+    @staticmethod
+    async def _make_ready(host: Host, snapshot: Snapshot) -> Instance:
+        instance = await Instance.launch(host, snapshot.manifest, hostname="spare", egress=EgressRules())
         try:
-            with suppress(TimeoutError), host.layers.lease() as lease:
-                lease.hold_all(snapshot.manifest.layers)
-                while await asyncio.wait_for(stock.wanted.wait(), KEEP_SECONDS):
-                    stock.wanted.clear()
-                    await asyncio.sleep(_REFILL_DELAY)
-                    while len(stock.ready) < host.settings.ready_machines:
-                        stock.ready.append(await _make(host, snapshot))
-        finally:
-            del self._stocks[snapshot.id]
-            for instance in stock.ready:
-                await instance.destroy()
+            await Guest(await instance.agent(), snapshot.manifest.config, {}, "").try_shell()
+        except BaseException:
+            await instance.destroy()
+            raise
+        return instance
 
     async def clear(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        await asyncio.gather(self._ready.clear(), self._standbys.clear())
 
-
-async def _make(host: Host, snapshot: Snapshot) -> Instance:
-    instance = await Instance.launch(host, snapshot.manifest, hostname="spare", egress=EgressRules())
-    try:
-        await Guest(await instance.agent(), snapshot.manifest.config, {}, "").try_shell()
-    except BaseException:
-        await instance.destroy()
-        raise
-    return instance
+    async def close(self) -> None:
+        self._closed = True
+        await self.clear()

@@ -13,6 +13,7 @@ from aenv_cli.runtime.agent import Agent, Command, Identity
 from aenv_cli.runtime.boot import find_kernel, prepare_boot_image
 from aenv_cli.runtime.network import Link
 from aenv_cli.runtime.vmm import Disk, MachineSpec
+from aenv_cli.runtime.vmm.base import restore as restore_machine
 from aenv_cli.runtime.vmm.qemu import Qemu
 
 MEMORY_MB = 256
@@ -85,7 +86,9 @@ class Snapshot:
         folder = Path(tempfile.mkdtemp(dir=self.folder))
         disk = await asyncio.to_thread(_copy, self.folder / "disk", folder / "disk")
         spec = MachineSpec(folder, 1, MEMORY_MB, [Disk(disk)], Link("none"))
-        return Guest(spec, await Qemu.find().restore(spec, self.folder / "memory", self.device_state))
+        return Guest(
+            spec, await restore_machine(Qemu.find(), spec, self.folder / "memory", self.device_state)
+        )
 
 
 class Guest:

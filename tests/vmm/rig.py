@@ -13,7 +13,7 @@ from aenv_cli.overlaybd import Chain, Layer, LayerWriter
 from aenv_cli.runtime.agent import Agent, Identity
 from aenv_cli.runtime.boot import find_kernel, prepare_boot_image
 from aenv_cli.runtime.network import Link
-from aenv_cli.runtime.vmm import Disk, MachineSpec, VmProcess
+from aenv_cli.runtime.vmm import Disk, MachineSpec, VmProcess, base
 from tests.agent.machines import busybox_tree, make_disk, sh
 
 MEMORY_MB = 256
@@ -120,6 +120,6 @@ async def restored(vmm, saved: Saved, parent: Path, *, disk: Path | None = None,
     folder = Path(tempfile.mkdtemp(dir=parent))
     disk = disk or copy_sparse(saved.folder / "disk", folder.with_suffix(".disk"))
     spec = MachineSpec(folder, 1, MEMORY_MB, [Disk(disk)], Link("none"), **options)
-    machine = await vmm.restore(spec, saved.folder / "memory", (saved.folder / "state").read_bytes())
+    machine = await base.restore(vmm, spec, saved.folder / "memory", (saved.folder / "state").read_bytes())
     async with _running(Vm(vmm, spec, machine, saved.layers)) as vm:
         yield vm

@@ -4,14 +4,14 @@ import logging
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from aenv_cli.errors import AenvError, Conflict, InvalidInput, MissingDependency, NotFound
 from aenv_cli.overlaybd.lsmt import MAX_VIRTUAL_SIZE, SECTOR
 from aenv_cli.registry.manifest import Volume
 from aenv_cli.runtime.storage.chains import Chains
-from aenv_cli.runtime.storage.devices import Disk, Memory, ReadOnlyDisk
+from aenv_cli.runtime.storage.devices import Disk, Memory, ReadOnlyDisk, Vacancy
 from aenv_cli.runtime.storage.fuse import FuseServer
 from aenv_cli.runtime.storage.protocol import UBLK_HINT, BlockDeviceKind
 from aenv_cli.runtime.storage.recording import Recording
@@ -61,12 +61,24 @@ class Attachments:
         read_only: bool,
         kind: BlockDeviceKind = "fuse",
     ) -> Path:
-        """With the kind "auto", a disk that cannot be a ublk device is a file."""
-        self._check_new(name, volume)
+        vacancy = self._check_new(name, volume, is_mapped=False)
         if read_only:
             device = ReadOnlyDisk(volume, self._chains.get(volume))
         else:
             device = Disk(name, volume, self._chains, self._workspace, max_bytes)
+        if vacancy:
+            self._named[name] = self._fill(vacancy, device)
+            return vacancy.path
+        return self._present_disk(name, device, max_bytes, read_only, kind)
+
+    def reserve_disk(self, name: str, size: int, max_bytes: int | None, kind: BlockDeviceKind) -> Path:
+        self._check_unused(name, size)
+        return self._present_disk(name, Vacancy(size, is_mapped=False), max_bytes, False, kind)
+
+    def _present_disk(
+        self, name: str, device: ReadOnlyDisk, max_bytes: int | None, read_only: bool, kind: BlockDeviceKind
+    ) -> Path:
+        """With the kind "auto", a disk that cannot be a ublk device is a file."""
         # Firecracker writes to a block device through the page cache, and would hear of the limit too late.
         if kind == "fuse" or (kind == "auto" and max_bytes is not None):
             return self._present(name, device)
@@ -82,8 +94,14 @@ class Attachments:
             raise MissingDependency(f"cannot make a ublk device: {error.strerror}", hint=UBLK_HINT) from error
         return file.path
 
+    def reserve_memory(self, name: str, size: int) -> Path:
+        self._check_unused(name, size)
+        return self._present(name, Vacancy(size, is_mapped=True))
+
     def attach_memory(self, name: str, volume: Volume, private: bool) -> Path:
-        self._check_new(name, volume)
+        if vacancy := self._check_new(name, volume, is_mapped=True):
+            self._named[name] = self._fill(vacancy, Memory(volume, self._chains.get(volume)))
+            return vacancy.path
         if private:
             return self._present(name, Memory(volume, self._chains.get(volume)))
         known = self._memories.get(volume)
@@ -145,10 +163,24 @@ class Attachments:
     def _is_stale(self, memory: Volume) -> bool:
         return not self._chains.is_current(memory.layers, self._memories[memory].device.chain)
 
-    def _check_new(self, name: str, volume: Volume) -> None:
+    def _check_new(self, name: str, volume: Volume, *, is_mapped: bool) -> _File | None:
+        """Return the vacancy that was reserved for it, if there is one."""
+        file = self._named.get(name)
+        if file and isinstance(file.device, Vacancy):
+            if (file.device.size, file.device.is_mapped) != (volume.size, is_mapped):
+                raise Conflict(f"cannot attach {name!r}: the name is reserved for another size or kind")
+            return file
+        self._check_unused(name, volume.size)
+        return None
+
+    def _fill(self, vacancy: _File, device: ReadOnlyDisk) -> _File:
+        (self._ublk if vacancy.is_ublk else self._fuse).replace(vacancy.path, device)
+        return replace(vacancy, device=device)
+
+    def _check_unused(self, name: str, size: int) -> None:
         if name in self._named:
             raise Conflict(f"cannot attach {name!r}: the name is in use")
-        if volume.size % SECTOR or volume.size > MAX_VIRTUAL_SIZE:
+        if size % SECTOR or size > MAX_VIRTUAL_SIZE:
             raise InvalidInput(
                 f"cannot attach {name!r}: its size must be a multiple of {SECTOR}, up to {MAX_VIRTUAL_SIZE}"
             )

@@ -135,6 +135,16 @@ class Storage:
         """Return a file to map privately. Unless `private`, equal volumes share it and its page cache."""
         return await self._attach("attach_memory", name, volume=volume, private=private)
 
+    async def reserve_disk(self, name: str, size: int, max_bytes: int | None = None) -> Path:
+        """Return a file or device whose reads fail until `attach_disk` is given the same name."""
+        return await self._attach(
+            "reserve_disk", name, size=size, max_bytes=max_bytes, kind=self.block_device
+        )
+
+    async def reserve_memory(self, name: str, size: int) -> Path:
+        """The same for `attach_memory`. The file's page cache is not shared."""
+        return await self._attach("reserve_memory", name, size=size)
+
     async def seal(self, name: str) -> Volume:
         """Make a layer of what was written since the last seal, if anything was. The disk goes on."""
         return Volume(**await self._call("seal", name=name))

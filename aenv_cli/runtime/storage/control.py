@@ -96,7 +96,7 @@ class Control:
         method, arguments = request["method"], request["arguments"]
         reply = self._run(method, arguments)
         delivered = connection.send({"id": request["id"], **reply})
-        if not delivered and method.startswith("attach_") and "result" in reply:
+        if not delivered and method.startswith(("attach_", "reserve_")) and "result" in reply:
             self._run("detach", {"name": arguments["name"]})
 
     def _run(self, method: str, arguments: Message) -> Message:

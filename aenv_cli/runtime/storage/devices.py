@@ -53,6 +53,17 @@ class ReadOnlyDisk:
         """The chain closes its layers when its last reader lets go."""
 
 
+class Vacancy(ReadOnlyDisk):
+    """Holds the place of a disk or a memory that is not known yet. Its reads fail, so none is cached."""
+
+    def __init__(self, size: int, *, is_mapped: bool) -> None:
+        super().__init__(Volume(size=size), Chain([], size))
+        self.is_mapped = is_mapped
+
+    def read_into(self, offset: int, view: memoryview) -> None:
+        raise Refusal(errno.EIO)
+
+
 class Memory(ReadOnlyDisk):
     is_mapped = True
 

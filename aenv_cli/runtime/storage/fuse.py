@@ -89,6 +89,9 @@ class FuseServer:
         self._devices[inode] = device
         return self._path / str(inode)
 
+    def replace(self, path: Path, device: BlockDevice) -> None:
+        self._devices[int(path.name)] = device
+
     def remove(self, path: Path) -> None:
         del self._devices[int(path.name)]
 

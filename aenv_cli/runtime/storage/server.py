@@ -64,6 +64,8 @@ class Server:
             "attachments": self._volumes,
             "attach_disk": attachments.attach_disk,
             "attach_memory": attachments.attach_memory,
+            "reserve_disk": attachments.reserve_disk,
+            "reserve_memory": attachments.reserve_memory,
             "seal": attachments.seal,
             "follow_merge": attachments.follow_merge,
             "detach": attachments.detach,

@@ -1,6 +1,6 @@
 """Hypervisors behind one interface."""
 
-from aenv_cli.runtime.vmm.base import Disk, Machine, MachineSpec, Rates, Vmm
+from aenv_cli.runtime.vmm.base import Disk, Load, Machine, MachineSpec, Rates, Vmm
 from aenv_cli.runtime.vmm.choice import Choice, check_restorable, choose_vmm
 from aenv_cli.runtime.vmm.process import VmProcess
 from aenv_cli.runtime.vmm.strays import end_machines
@@ -8,6 +8,7 @@ from aenv_cli.runtime.vmm.strays import end_machines
 __all__ = [
     "Choice",
     "Disk",
+    "Load",
     "Machine",
     "MachineSpec",
     "Rates",

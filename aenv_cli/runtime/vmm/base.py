@@ -1,7 +1,7 @@
 """What the runtime asks of a hypervisor."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
@@ -13,10 +13,11 @@ from aenv_cli.runtime.network import Link
 from aenv_cli.runtime.vmm.process import VmProcess
 
 # `panic=-1` with `reboot=t` ends the VMM when the guest panics, so that the sandbox shows as crashed.
+# `lsm` leaves out the security modules that do nothing without a policy, but cost each system call time.
 KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet loglevel=3 panic=-1 reboot=t pci=off i8042.noaux i8042.nokbd "
-    "cryptomgr.notests audit=0 nowatchdog apparmor=0 transparent_hugepage=madvise "
-    "rcupdate.rcu_expedited=1 net.ifnames=0"
+    "cryptomgr.notests audit=0 nowatchdog transparent_hugepage=madvise "
+    "rcupdate.rcu_expedited=1 net.ifnames=0 lsm=landlock,lockdown,yama,bpf"
 )
 
 
@@ -82,6 +83,10 @@ class Machine(Protocol):
         """Let go of the machine and leave it running, for another node to adopt."""
 
 
+# Runs a saved guest, given its device state. It is called once.
+Load = Callable[[bytes], Awaitable[None]]
+
+
 class Vmm(Protocol):
     @property
     def platform(self) -> Platform: ...
@@ -99,8 +104,21 @@ class Vmm(Protocol):
 
     async def boot(self, spec: MachineSpec, image: BootImage) -> Machine: ...
 
-    async def restore(self, spec: MachineSpec, memory: Path, device_state: bytes) -> Machine:
-        """Run a saved guest on a private, copy-on-write mapping of `memory`."""
+    async def prepare(self, spec: MachineSpec, memory: Path) -> tuple[Machine, Load]:
+        """Start a VMM for a saved guest, which will run on a private, copy-on-write mapping of `memory`.
+
+        Until the load it needs only the sizes of the memory and the disks, whose reads may fail.
+        """
 
     async def adopt(self, folder: Path, process: VmProcess) -> Machine:
         """Take over a machine that an earlier node started."""
+
+
+async def restore(vmm: Vmm, spec: MachineSpec, memory: Path, device_state: bytes) -> Machine:
+    machine, load = await vmm.prepare(spec, memory)
+    try:
+        await load(device_state)
+    except BaseException:
+        await machine.kill()
+        raise
+    return machine

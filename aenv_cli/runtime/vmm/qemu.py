@@ -8,7 +8,7 @@ import shutil
 import socket
 import subprocess
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Literal
@@ -19,7 +19,7 @@ from aenv_cli.registry.manifest import Platform
 from aenv_cli.runtime.boot import BootImage
 from aenv_cli.runtime.network import GUEST_MAC, USER_NETDEV_OPTIONS
 from aenv_cli.runtime.vmm import host
-from aenv_cli.runtime.vmm.base import KERNEL_ARGUMENTS, Disk, MachineSpec, Rates
+from aenv_cli.runtime.vmm.base import KERNEL_ARGUMENTS, Disk, Load, MachineSpec, Rates
 from aenv_cli.runtime.vmm.capture import write_pages
 from aenv_cli.runtime.vmm.confine import start_confined
 from aenv_cli.runtime.vmm.console import Console, last_words
@@ -81,16 +81,21 @@ class Qemu:
             ]
             return self._launch(spec, files, options)
 
-    async def restore(self, spec: MachineSpec, memory: Path, device_state: bytes) -> "QemuMachine":
+    async def prepare(self, spec: MachineSpec, memory: Path) -> tuple["QemuMachine", Load]:
         with _Inherited() as files:
-            state = files.keep(os.memfd_create("device-state"))
-            os.pwrite(state, device_state, 0)
+            # QEMU sets its machine up and waits for the state. If our end closes first, it exits.
+            ours, theirs = socket.socketpair()
             backend = f"id=ram,size={spec.memory_mb}M,mem-path={files.path(memory)},share=off,reserve=off"
             options = [
                 *("-object", f"memory-backend-file,{backend},merge=off"),
-                *("-global", "migration.send-configuration=off", "-incoming", f"fd:{state}"),
+                *("-global", "migration.send-configuration=off"),
+                # The guest's neighbour never changes, and announcing itself would slow its first answer.
+                *("-global", "migration.announce-rounds=0", "-incoming", f"fd:{files.keep(theirs.detach())}"),
             ]
-            return self._launch(spec, files, options)
+            with ours:
+                machine = self._launch(spec, files, options)
+                machine.incoming = socket.socket(fileno=ours.detach())
+        return machine, machine.load
 
     async def adopt(self, folder: Path, process: VmProcess) -> "QemuMachine":
         return QemuMachine(folder, process)
@@ -184,6 +189,7 @@ def _netdevs(spec: MachineSpec, files: _Inherited) -> list[str]:
 class QemuMachine:
     def __init__(self, folder: Path, process: VmProcess) -> None:
         self.process = process
+        self.incoming: socket.socket | None = None
         self._folder = folder
         self._qmp = Qmp(folder / "qmp.sock")
         self._console: Console | None = None
@@ -191,6 +197,12 @@ class QemuMachine:
             self._console = Console(connect(folder / "console.sock").detach(), folder)
         except OSError:
             return  # QEMU has exited already, which `dial` reports.
+
+    async def load(self, device_state: bytes) -> None:
+        assert self.incoming
+        with self.incoming as stream, suppress(ConnectionError):  # QEMU has exited, which `dial` reports.
+            stream.setblocking(False)
+            await asyncio.get_running_loop().sock_sendall(stream, device_state)
 
     async def dial(self) -> socket.socket:
         if not self.process.running:
@@ -229,6 +241,8 @@ class QemuMachine:
         self.release()
 
     def release(self) -> None:
+        if self.incoming:
+            self.incoming.close()
         self._qmp.close()
         self.process.release()
         if self._console:

@@ -22,7 +22,7 @@ NODE = {
     "write-memory": "overlaybd.writer:LayerWriter.finish",
     "commit": "runtime.fleet:Fleet.commit",
     "add": "runtime.snapshots:Snapshots.add",
-    "detach": "runtime.instance:Instance._detach_volumes",
+    "detach": "runtime.berth:Berth._detach_volumes",
     "sync-layers": "runtime.janitor:Janitor.sync_layers",
     "sync-catalog": "runtime.catalog.database:Catalog.sync",
     "delete": "registry.layers:LayerStore.empty_trash",

@@ -46,7 +46,7 @@ class Queue:
     def __init__(self, number: int, device: BlockDevice, helpers: Executor) -> None:
         # Set at each transfer, for whoever wants to know that there were some.
         self.was_used = False
-        self._device = device
+        self.device = device
         self._helpers = helpers
         self._failing = False
         self._waiting: set[int] = set()
@@ -119,23 +119,23 @@ class Queue:
             raise Refusal(errno.EIO)
         self.was_used = True
         if operation == _READ:
-            self._device.read_into(offset, view := self._buffer[:length])
+            self.device.read_into(offset, view := self._buffer[:length])
             return os.pwrite(self._fd, view, _data_offset(tag))
         if operation == _WRITE:
             length = os.preadv(self._fd, (self._buffer[:length],), _data_offset(tag))
-            self._device.write_at(offset, self._buffer[:length])
+            self.device.write_at(offset, self._buffer[:length])
             return length
         if operation == _FLUSH:
-            self._device.flush()
+            self.device.flush()
         elif operation in (_DISCARD, _WRITE_ZEROES):
-            self._device.trim(offset, length)
+            self.device.trim(offset, length)
         else:
             raise Refusal(errno.EOPNOTSUPP)
         return 0
 
     def _read_patiently(self, tag: int, offset: int, length: int) -> None:
         try:
-            self._device.read_into(offset, view := memoryview(bytearray(length)))
+            self.device.read_into(offset, view := memoryview(bytearray(length)))
             self._arrived.append((tag, view))
         except Exception as error:
             self._arrived.append((tag, -errno_for(error)))

@@ -95,6 +95,9 @@ class UblkServer:
         self._queues[path := Path(f"/dev/ublkb{number}")] = (number, queue)
         return path
 
+    def replace(self, path: Path, device: BlockDevice) -> None:
+        self._queues[path][1].device = device
+
     def remove(self, path: Path) -> None:
         """Return at once: the kernel takes its time over a removal, and a pause should not wait for it."""
         number, queue = self._queues.pop(path)

@@ -1,6 +1,5 @@
 """Finding Firecracker, and starting machines on it."""
 
-import asyncio
 import hashlib
 import json
 import os
@@ -8,7 +7,6 @@ import re
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -19,7 +17,7 @@ from aenv_cli.registry.manifest import Platform
 from aenv_cli.runtime.boot import BootImage
 from aenv_cli.runtime.network import GUEST_MAC, TAP_NAME
 from aenv_cli.runtime.vmm import host
-from aenv_cli.runtime.vmm.base import KERNEL_ARGUMENTS, Disk, MachineSpec
+from aenv_cli.runtime.vmm.base import KERNEL_ARGUMENTS, Disk, Load, MachineSpec
 from aenv_cli.runtime.vmm.confine import has_user_namespaces
 from aenv_cli.runtime.vmm.firecracker.api import Refused
 from aenv_cli.runtime.vmm.firecracker.jail import SAVED_STATE, VSOCK, Launch
@@ -32,7 +30,6 @@ OLDEST = (1, 15)
 STATIC_TEMPLATES = ("C3", "T2", "T2S", "T2CL", "T2A")
 _GET_IT = "run `aenv doctor --fix`, or set AENV_FIRECRACKER to the program's path"
 _VERSION_SECONDS = 30
-_EXIT_SECONDS = 1
 
 Request = tuple[str, str, Mapping[str, object]]
 # Its log shares the console, and has told us by then that the API listens.
@@ -83,11 +80,11 @@ class Firecracker:
     async def boot(self, spec: MachineSpec, image: BootImage) -> FirecrackerMachine:
         if spec.cpus > MAX_CPUS:
             raise LimitExceeded(f"Firecracker gives a guest at most {MAX_CPUS} CPUs", hint="ask for fewer")
-        machine = {"vcpu_count": spec.cpus, "mem_size_mib": spec.memory_mb, "track_dirty_pages": True}
+        size = {"vcpu_count": spec.cpus, "mem_size_mib": spec.memory_mb, "track_dirty_pages": True}
         named = {"cpu_template": self._template} if isinstance(self._template, str) else {}
         arguments = f"{KERNEL_ARGUMENTS} aenv.transport={self.transport} {spec.kernel_arguments}".strip()
         source = {"kernel_image_path": "kernel", "initrd_path": "initramfs", "boot_args": arguments}
-        requests: list[Request] = [("PUT", "/machine-config", machine | named)]
+        requests: list[Request] = [("PUT", "/machine-config", size | named)]
         if isinstance(self._template, dict):
             requests.append(("PUT", "/cpu-config", self._template))
         for name, disk in _disks(spec).items():
@@ -106,57 +103,62 @@ class Firecracker:
             ("PUT", "/actions", {"action_type": "InstanceStart"}),
         ]
         files = {"kernel": Disk(image.kernel, True), "initramfs": Disk(image.initramfs, True)}
-        return await self._start(spec, files, b"", requests)
+        machine = await self._start(spec, files)
+        await _configure(machine, [*requests, *_rate_requests(spec)])
+        return machine
 
-    async def restore(self, spec: MachineSpec, memory: Path, device_state: bytes) -> FirecrackerMachine:
-        load = {
+    async def prepare(self, spec: MachineSpec, memory: Path) -> tuple[FirecrackerMachine, Load]:
+        machine = await self._start(spec, {"memory": Disk(memory, read_only=True)})
+        snapshot = {
             "snapshot_path": SAVED_STATE,
             "mem_backend": {"backend_type": "File", "backend_path": "memory"},
             "track_dirty_pages": True,
             "resume_vm": True,
         }
-        try:
-            files = {"memory": Disk(memory, read_only=True)}
-            return await self._start(spec, files, device_state, [("PUT", "/snapshot/load", load)])
-        except Refused as error:
-            raise AenvError(error.message, hint="`aenv start --cold` boots from a snapshot's disk") from None
+
+        async def load(device_state: bytes) -> None:
+            await machine.put_state(device_state)
+            try:
+                await _configure(machine, [("PUT", "/snapshot/load", snapshot), *_rate_requests(spec)])
+            except Refused as error:
+                hint = "`aenv start --cold` boots from a snapshot's disk"
+                raise AenvError(error.message, hint=hint) from None
+
+        return machine, load
 
     async def adopt(self, folder: Path, process: VmProcess) -> FirecrackerMachine:
         return FirecrackerMachine(folder, process)
 
-    async def _start(
-        self, spec: MachineSpec, files: dict[str, Disk], saved_state: bytes, requests: Sequence[Request]
-    ) -> FirecrackerMachine:
+    async def _start(self, spec: MachineSpec, files: dict[str, Disk]) -> FirecrackerMachine:
         os.mkfifo(spec.folder / CONSOLE_PIPE, 0o600)
         # As a reader too, Firecracker keeps the pipe and its content while no node runs.
         with open(os.open(spec.folder / CONSOLE_PIPE, os.O_RDWR | os.O_NONBLOCK), "wb") as console:
-            launch = Launch(
-                self.program, self.jailer, spec, files | _disks(spec), saved_state, console.fileno()
-            )
-            process = launch.start()
+            process = Launch(self.program, self.jailer, spec, files | _disks(spec), console.fileno()).start()
         try:
             machine = FirecrackerMachine(spec.folder, process)
         except OSError:
             await process.kill()
             raise
         try:
-            await _configure(machine, [_ERRORS_ONLY, *requests, *_rate_requests(spec)])
+            await machine.wait_for_api()
         except BaseException:
             await machine.kill()
             raise
+        await _configure(machine, [_ERRORS_ONLY])
         return machine
 
 
 async def _configure(machine: FirecrackerMachine, requests: Sequence[Request]) -> None:
-    await machine.wait_for_api()
+    """A failure ends the machine."""
     try:
         for request in requests:
             await machine.api.call(*request)
-    except AenvError as error:
-        if not isinstance(error, Refused):  # It is probably exiting, and its log will say why.
-            with suppress(TimeoutError):
-                await asyncio.wait_for(machine.process.wait(), _EXIT_SECONDS)
-            machine.check_running()
+    except BaseException as error:
+        try:
+            if isinstance(error, AenvError) and not isinstance(error, Refused):
+                await machine.explain_exit()
+        finally:
+            await machine.kill()
         raise
 
 

@@ -42,7 +42,6 @@ class Launch:
     spec: MachineSpec
     # What Firecracker may open, by the names that it knows them by.
     files: Mapping[str, Disk]
-    saved_state: bytes
     console: int
 
     def start(self) -> VmProcess:
@@ -64,7 +63,7 @@ class Launch:
         root = self.spec.folder / "jail"
         (root / IN_RAM).mkdir()
         (self.spec.folder / ON_DISK).rename(root / ON_DISK)
-        (root / SAVED_STATE).write_bytes(self.saved_state)
+        (root / SAVED_STATE).touch()
         for name, file in self.files.items():
             (root / name).symlink_to(file.path)
         return self._run([*_UNPRIVILEGED, self._tmpfs_options, *_DROP_CAPABILITIES, str(self.program)], root)
@@ -95,7 +94,7 @@ class Launch:
         for name in (IN_RAM, ON_DISK):
             (root / name).mkdir(parents=True)
         namespaces.bind(self.spec.folder / ON_DISK, root / ON_DISK)
-        (root / SAVED_STATE).write_bytes(self.saved_state)
+        (root / SAVED_STATE).touch()
         for name in (".", IN_RAM, ON_DISK, SAVED_STATE):
             os.chown(root / name, uid, uid)
         for name, file in self.files.items():

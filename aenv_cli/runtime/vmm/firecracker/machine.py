@@ -13,7 +13,7 @@ from aenv_cli.overlaybd import LayerWriter
 from aenv_cli.runtime.vmm.console import Console, last_words
 from aenv_cli.runtime.vmm.firecracker import diffs
 from aenv_cli.runtime.vmm.firecracker.api import Api, Refused
-from aenv_cli.runtime.vmm.firecracker.jail import API_SOCKET, IN_RAM, ON_DISK, VSOCK, Jail
+from aenv_cli.runtime.vmm.firecracker.jail import API_SOCKET, IN_RAM, ON_DISK, SAVED_STATE, VSOCK, Jail
 from aenv_cli.runtime.vmm.process import VmProcess
 
 # Firecracker's standard output: the serial console and its own log. It drops what a full pipe cannot take.
@@ -23,6 +23,7 @@ _DIFF, _STATE = "memory.diff", f"{IN_RAM}/device.state"
 _LOST_WRITE = "lost-write"
 _MAX_STATE = 16 << 20
 _START_SECONDS = 60
+_EXIT_SECONDS = 1
 _API_RETRY_SECONDS = 0.01
 
 
@@ -57,6 +58,20 @@ class FirecrackerMachine:
         if not self.process.running:
             self.release()
             raise AenvError(f"Firecracker has exited: {last_words(self._folder)}", hint="run `aenv doctor`")
+
+    async def explain_exit(self) -> None:
+        """After a failure it is probably exiting, and then its log says why."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.process.wait(), _EXIT_SECONDS)
+        self.check_running()
+
+    async def put_state(self, device_state: bytes) -> None:
+        try:
+            with open(self._jail.open(SAVED_STATE, flags=os.O_WRONLY), "wb") as file:
+                file.write(device_state)
+        except OSError:
+            await self.explain_exit()
+            raise
 
     async def dial(self) -> socket.socket:
         self.check_running()
