@@ -36,6 +36,8 @@ class Layer:
         # Fills a view from a position that the index names.
         self.read_data: Callable[[int, memoryview], None]
         self.read_data = getattr(self.source, "read_into", None) or _copier(self.source)
+        # The local file that holds the data as it is, if there is one.
+        self.fd = self.source.fileno() if isinstance(self.source, FileSource) else None
         self._owned = ExitStack()
 
     @classmethod

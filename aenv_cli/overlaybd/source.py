@@ -29,6 +29,9 @@ class FileSource:
             self._file = io.FileIO(path)
         self.size = os.fstat(self._file.fileno()).st_size
 
+    def fileno(self) -> int:
+        return self._file.fileno()
+
     def read_at(self, offset: int, length: int) -> bytes:
         return os.pread(self._file.fileno(), length, offset)
 

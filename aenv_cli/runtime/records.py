@@ -1,5 +1,6 @@
 """What the catalog remembers of snapshots and sandboxes."""
 
+import hashlib
 import re
 import secrets
 from datetime import UTC, datetime, timedelta
@@ -24,6 +25,20 @@ def new_id() -> str:
 
 def is_id(text: str) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{20}", text))
+
+
+def new_token() -> str:
+    """A sandbox's secret. It ends in a checksum, by which any node can keep it from a guest."""
+    secret = secrets.token_hex(18)
+    return secret + _checksum(secret)
+
+
+def is_token(text: str) -> bool:
+    return text[36:] == _checksum(text[:36])
+
+
+def _checksum(secret: str) -> str:
+    return hashlib.sha256(f"aenv {secret}".encode(errors="replace")).hexdigest()[:12]
 
 
 def now() -> datetime:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from datetime import datetime
@@ -25,6 +24,7 @@ from aenv_cli.runtime.records import (
     SnapshotKind,
     check_name,
     new_id,
+    new_token,
     now,
 )
 from aenv_cli.runtime.snapshots import Snapshots, derive
@@ -423,8 +423,8 @@ class Sandboxes:
 
 def _with_new_tokens(sandbox: Sandbox) -> Sandbox:
     return sandbox.but(
-        access_token=secrets.token_hex(24) if sandbox.options.secure else "",
-        traffic_token=secrets.token_hex(24) if sandbox.options.private_ports else "",
+        access_token=new_token() if sandbox.options.secure else "",
+        traffic_token=new_token() if sandbox.options.private_ports else "",
     )
 
 

@@ -42,4 +42,4 @@ def test_without_fusermount_the_error_says_what_to_install(tmp_path, monkeypatch
     monkeypatch.setattr(os, "geteuid", lambda: 1)
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(MissingDependency, match="fusermount3 is not installed"):
-        mount(tmp_path / "volumes")
+        mount(tmp_path / "volumes", max_read=4096)

@@ -7,6 +7,7 @@ import time
 from typing import Protocol
 
 from aenv_cli.errors import AenvError, InvalidInput, NoSpace
+from aenv_cli.overlaybd.chain import Piece
 
 log = logging.getLogger(__name__)
 _last_logged = 0.0
@@ -21,6 +22,9 @@ class BlockDevice(Protocol):
     is_mapped: bool
 
     def read_into(self, offset: int, view: memoryview) -> None: ...
+
+    def locate(self, offset: int, length: int) -> list[Piece] | None:
+        """Say where local files hold a range, or return None if it takes `read_into`."""
 
     def write_at(self, offset: int, data: memoryview) -> None: ...
 

@@ -8,6 +8,7 @@ from uuid import uuid4
 
 from aenv_cli.errors import AenvError, NoSpace
 from aenv_cli.overlaybd import Chain, WritableLayer
+from aenv_cli.overlaybd.chain import Piece
 from aenv_cli.registry.manifest import Run, Volume
 from aenv_cli.runtime.storage.block import Refusal
 from aenv_cli.runtime.storage.chains import Chains
@@ -31,6 +32,9 @@ class ReadOnlyDisk:
         if recording := self.recording:
             recording.note(offset, len(view))
         self.chain.read_into(offset, view)
+
+    def locate(self, offset: int, length: int) -> list[Piece] | None:
+        return None if self.recording else self.chain.locate(offset, length)
 
     def write_at(self, offset: int, data: memoryview) -> None:
         raise Refusal(errno.EROFS)
@@ -97,6 +101,13 @@ class Disk(ReadOnlyDisk):
             if recording := self.recording:
                 recording.note(start, len(part))
             chain.read_into(start, part)
+
+    def locate(self, offset: int, length: int) -> list[Piece] | None:
+        with self._lock:
+            if self.recording or (self._top and self._top.has_any(offset, length)):
+                return None
+            chain = self.chain if self._top else self._current_chain()
+        return chain.locate(offset, length)
 
     def write_at(self, offset: int, data: memoryview) -> None:
         self._patiently(lambda: (self._top or self._create_top()).write_at(offset, data))

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from aenv_cli.runtime.storage.block import BlockDevice, Refusal, errno_for
 from aenv_cli.runtime.storage.mount import mount, unmount
+from aenv_cli.runtime.storage.splice import LEAST_BYTES, MOST_BYTES, Splicer
 
 log = logging.getLogger(__name__)
 
@@ -80,8 +81,9 @@ class FuseServer:
         self._spare_count = 0
         self._spares_called = 0
         self._thread_slots = threading.Semaphore(MAX_THREADS)
+        self._splicer = Splicer()
         self._mounted = True
-        self._fd = mount(path)
+        self._fd = mount(path, max_read=MOST_BYTES)
         self._add_listener()
 
     def add(self, device: BlockDevice) -> Path:
@@ -148,30 +150,43 @@ class FuseServer:
             if not listening:
                 self._add_listener()
             length, opcode, unique, inode = _REQUEST.unpack_from(request)
-            if opcode not in (_FORGET, _BATCH_FORGET, _INTERRUPT):
+            if opcode == _READ:
+                self._read(unique, inode, request, reply)
+            elif opcode not in (_FORGET, _BATCH_FORGET, _INTERRUPT):
                 try:
                     size, status = self._handle(opcode, inode, request, length, payload), 0
                 except Exception as error:
                     size, status = 0, -errno_for(error)
-                _REPLY.pack_into(reply, 0, _REPLY.size + size, status, unique)
-                try:  # noqa: SIM105 (`suppress` would cost a twentieth of a small read)
-                    os.write(fd, reply[: _REPLY.size + size])
-                except FileNotFoundError:
-                    pass
+                self._reply(reply, size, status, unique)
             if len(listening) < _LISTENING_THREADS:
                 listening.append(None)
             elif not self._wait_as_spare():
                 return
 
+    def _reply(self, reply: memoryview, size: int, status: int, unique: int) -> None:
+        _REPLY.pack_into(reply, 0, _REPLY.size + size, status, unique)
+        try:  # noqa: SIM105 (`suppress` would cost a twentieth of a small read)
+            os.write(self._fd, reply[: _REPLY.size + size])
+        except FileNotFoundError:
+            pass
+
+    def _read(self, unique: int, inode: int, request: memoryview, reply: memoryview) -> None:
+        offset, size = _TRANSFER.unpack_from(request, _BODY)
+        status = 0
+        try:
+            device = self._device(inode)
+            if offset + size > device.size:
+                size = max(0, device.size - offset)
+            pieces = device.locate(offset, size) if size >= LEAST_BYTES else None
+            if pieces and self._splicer.send(self._fd, _REPLY.pack(_REPLY.size + size, 0, unique), pieces):
+                return
+            device.read_into(offset, reply[_REPLY.size : _REPLY.size + size])
+        except Exception as error:
+            size, status = 0, -errno_for(error)
+        self._reply(reply, size, status, unique)
+
     def _handle(self, opcode: int, inode: int, request: memoryview, length: int, payload: memoryview) -> int:
         """Put the answer in `payload`, and return its size."""
-        size: int
-        if opcode == _READ:
-            offset, size = _TRANSFER.unpack_from(request, _BODY)
-            device = self._device(inode)
-            size = max(0, min(size, device.size - offset))
-            device.read_into(offset, payload[:size])
-            return size
         if opcode == _WRITE:
             offset, size = _TRANSFER.unpack_from(request, _BODY)
             self._device(inode).write_at(offset, request[_WRITE_DATA : _WRITE_DATA + size])

@@ -17,7 +17,7 @@ _HELPER_SECONDS = 20
 _libc = ctypes.CDLL(None)
 
 
-def mount(path: Path) -> int:
+def mount(path: Path, *, max_read: int) -> int:
     """Mount on `path`, and return the descriptor on which the kernel's requests come."""
     clear_dead_mount(path)
     path.mkdir(mode=0o700, exist_ok=True)
@@ -27,7 +27,8 @@ def mount(path: Path) -> int:
         except OSError as error:
             raise MissingDependency(f"cannot open /dev/fuse: {error.strerror}", hint=_HINT) from error
         # Each VMM has a uid of its own. The private folder around the mount keeps other users out.
-        options = f"fd={fd},rootmode=40000,user_id=0,group_id={os.getegid()},allow_other".encode()
+        owner = f"rootmode=40000,user_id=0,group_id={os.getegid()},allow_other"
+        options = f"fd={fd},{owner},max_read={max_read}".encode()
         flags = ctypes.c_ulong(_NOSUID_NODEV_NOEXEC)
         if _libc.mount(b"aenv", os.fsencode(path), b"fuse.aenv", flags, options) == 0:
             return fd
@@ -35,7 +36,7 @@ def mount(path: Path) -> int:
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
-            _fusermount(["-o", "fsname=aenv,subtype=aenv,noexec"], path, theirs.fileno())
+            _fusermount(["-o", f"fsname=aenv,subtype=aenv,noexec,max_read={max_read}"], path, theirs.fileno())
         return socket.recv_fds(ours, 1, 1, socket.MSG_CMSG_CLOEXEC)[1][0]
 
 

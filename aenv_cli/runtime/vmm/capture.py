@@ -13,7 +13,7 @@ from aenv_cli.runtime.vmm.pagemap import PAGE, Pages, runs
 
 _WORDS = PAGE // 8
 # Small enough to stay in the CPU's cache between the read and the write.
-_BATCH = 512
+_BATCH = 256
 _MOST_THREADS = 3
 
 # Called from several threads at once.
@@ -23,7 +23,9 @@ PageReader = Callable[[Pages, NDArray[np.uint64]], None]
 def write_pages(pages: Pages, read: PageReader, layer: LayerWriter, earlier: Chain | None = None) -> None:
     """Store `pages`, leaving out the data of those that are zero and those that `earlier` has as they are."""
     starts = range(0, len(pages), _BATCH)
-    threads = max(1, min(_MOST_THREADS, os.cpu_count() or 1, len(starts) // 2))
+    threads = max(1, min(_MOST_THREADS, os.cpu_count() or 1, len(starts) // 4))
+    if earlier is None:  # Otherwise most of the pages may be left out.
+        layer.expect(len(pages) * PAGE)
     writing = threading.Lock()
 
     def copy(share: range) -> None:
@@ -47,7 +49,9 @@ def write_pages(pages: Pages, read: PageReader, layer: LayerWriter, earlier: Cha
 
     # Reading a page costs more than writing it, and the file system takes one writer at a time.
     with ThreadPoolExecutor(threads, "capture") as pool:
-        list(pool.map(copy, (starts[index::threads] for index in range(threads))))
+        others = pool.map(copy, (starts[index::threads] for index in range(1, threads)))
+        copy(starts[::threads])
+        list(others)
 
 
 def _zero_pages(data: NDArray[np.uint64]) -> NDArray[np.bool_]:

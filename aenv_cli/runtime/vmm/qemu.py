@@ -219,15 +219,14 @@ class QemuMachine:
     async def save(self, memory: LayerWriter, earlier: Sequence[Path]) -> bytes:
         await self._qmp.call("xen-save-devices-state", {"filename": _STATE_FILE, "live": False})
         backend = await self._qmp.call("human-monitor-command", {"command-line": "gpa2hva 0"})
-        size = await self._qmp.call("qom-get", {"path": "/objects/ram", "property": "size"})
-        await asyncio.to_thread(self._save_memory, int(backend.split()[-1], 16), size, memory, earlier)
+        await asyncio.to_thread(self._save_memory, int(backend.split()[-1], 16), memory, earlier)
         # The kernel shows a process that has just died as having written no page, and reports no error.
         await self._qmp.call("query-status")
         return (self._folder / _STATE_FILE).read_bytes()
 
-    def _save_memory(self, address: int, size: int, memory: LayerWriter, earlier: Sequence[Path]) -> None:
+    def _save_memory(self, address: int, memory: LayerWriter, earlier: Sequence[Path]) -> None:
         # A page stays private until the next restore, so the set holds what earlier saves stored too.
-        pages = written_pages(self.process.pid, address, size)
+        pages = written_pages(self.process.pid, address, memory.size)
         with ExitStack() as stack:
             layers = [stack.enter_context(Layer.open(path)) for path in earlier]
             read = partial(read_pages, self.process.pid, address)

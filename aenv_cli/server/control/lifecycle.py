@@ -1,6 +1,5 @@
 """What can be done to one sandbox."""
 
-import secrets
 from typing import Annotated
 
 from fastapi import Response
@@ -9,7 +8,7 @@ from pydantic import Field, JsonValue
 from aenv_cli.errors import AenvError, Conflict, InvalidInput
 from aenv_cli.runtime.deadlines import deadline_in
 from aenv_cli.runtime.node import Node
-from aenv_cli.runtime.records import Sandbox, now
+from aenv_cli.runtime.records import Sandbox, new_token, now
 from aenv_cli.runtime.sandboxes import FORK_LIMIT, not_running
 from aenv_cli.runtime.templates import Shape
 from aenv_cli.server.context import NodeDep, api_router
@@ -75,7 +74,7 @@ async def kill(sandbox_id: str, node: NodeDep) -> None:
 async def _connection(node: Node, sandbox: Sandbox) -> Connection:
     """The SDKs send no key to envd, so a sandbox that the command line started now gets a token."""
     if not sandbox.access_token:
-        token = secrets.token_hex(24)
+        token = new_token()
         sandbox = await node.sandboxes.update(
             sandbox.id, lambda old: old.but(access_token=old.access_token or token)
         )

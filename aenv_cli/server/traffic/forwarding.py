@@ -12,11 +12,10 @@ from starlette.types import Scope
 from aenv_cli.errors import AenvError
 from aenv_cli.runtime.agent import GuestFileError, PortClosed, PortStream
 from aenv_cli.runtime.guest import Guest
-from aenv_cli.runtime.records import Sandbox
+from aenv_cli.runtime.records import Sandbox, is_token
 from aenv_cli.runtime.templates.interpreter import VARIABLES_HEADER
 from aenv_cli.server.auth import same_secret
 from aenv_cli.server.traffic.targets import ID_HEADERS, PORT_HEADERS
-from aenv_cli.server.traffic.tokens import AccessTokens
 
 HeaderList = list[tuple[bytes, bytes]]
 
@@ -51,22 +50,18 @@ def end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> HeaderList:
     return [(name, value) for name, value in headers if name not in dropped]
 
 
-def headers_for_guest(
-    scope: Scope, sandbox: Sandbox, port: int, api_key: str, access_tokens: AccessTokens
-) -> HeaderList:
+def headers_for_guest(scope: Scope, sandbox: Sandbox, port: int, api_key: str) -> HeaderList:
     """Our secrets stay outside. An application's own X-API-Key or Authorization passes."""
 
-    def is_secret(name: bytes, value: str) -> bool:
+    def is_secret(value: str) -> bool:
         value = value.removeprefix("Bearer ")
-        is_ours = any(
-            same_secret(value, one) for one in (api_key, sandbox.access_token, sandbox.traffic_token)
-        )
-        return is_ours or (name == b"x-access-token" and access_tokens.is_one(value))
+        own = (api_key, sandbox.access_token, sandbox.traffic_token)
+        return is_token(value) or any(same_secret(value, one) for one in own)
 
     headers = [
         (name, value)
         for name, value in end_to_end(scope["headers"])
-        if name not in _OURS and not is_secret(name, value.decode("latin-1"))
+        if name not in _OURS and not is_secret(value.decode("latin-1"))
     ]
     host = dict(scope["headers"]).get(b"host") or b"localhost:%d" % port
     mask = str(_setting(sandbox, "maskRequestHost") or "").replace("${PORT}", str(port))

@@ -135,7 +135,7 @@ class SandboxTraffic:
                 "the sandbox's traffic token is missing or wrong",
                 hint=f"send its trafficAccessToken as {TRAFFIC_TOKEN.decode()}",
             )
-        headers = headers_for_guest(scope, sandbox, port, key, self._tokens)
+        headers = headers_for_guest(scope, sandbox, port, key)
         if port == interpreter.PORT and self._opens_envd(sandbox, scope):
             headers.append((interpreter.VARIABLES_HEADER, json.dumps(sandbox.options.env).encode()))
         relay = proxy_http if scope["type"] == "http" else proxy_websocket

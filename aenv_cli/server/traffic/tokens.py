@@ -71,6 +71,3 @@ class AccessTokens:
             if signature.is_by(token):
                 return sandbox_id
         raise Unauthorized("the signature is not that of any sandbox")
-
-    def is_one(self, text: str) -> bool:
-        return any(same_secret(text, token) for token in self._tokens.values())
