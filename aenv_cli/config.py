@@ -126,6 +126,8 @@ class Settings:
     memory_reserve_mb: int = 512
     # The default for `--idle-pause`, in seconds, and for sandboxes that SDKs create. 0 is off.
     idle_pause: int = 0
+    # A guest that is idle for this many seconds drops its cache of the disk, if that is large. 0 is off.
+    reclaim_seconds: int = 20
     # With less disk space than this left, the node drops what it can fetch or make again. 0 is off.
     disk_reserve_mb: int = 1024
     # How disks reach the VMM; `auto` is ublk where the host has it.

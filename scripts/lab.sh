@@ -5,10 +5,12 @@ set -euo pipefail
 
 usage() {
     cat <<'END'
-usage: scripts/lab.sh [--firecracker FILE] [--cpus N] [--memory MiB] [--timeout SECONDS] [--] [COMMAND...]
+usage: scripts/lab.sh [--firecracker FILE] [--cpus N] [--memory MiB] [--timeout SECONDS] [--disk IMAGE]
+                      [--] [COMMAND...]
 
 The command runs as root in this folder, with PATH and every AENV_* variable. It sees this machine's
 files, but what it writes is thrown away. $TMPDIR is on ext4. There is no network device.
+IMAGE is an ext4 image that is mounted on /mnt, and keeps what is written to it.
 FILE defaults to $AENV_FIRECRACKER; a jailer beside it is used too. `python` must be able to import aenv.
 The exit status is the command's, or 125 where the lab itself failed.
 END
@@ -19,12 +21,12 @@ die() {
     exit 125
 }
 
-firecracker=${AENV_FIRECRACKER:-} cpus=1 memory=4096 timeout=7200
+firecracker=${AENV_FIRECRACKER:-} cpus=1 memory=4096 timeout=7200 disk=
 while (($#)); do
     case $1 in
-        --firecracker | --cpus | --memory | --timeout)
+        --firecracker | --cpus | --memory | --timeout | --disk)
             (($# > 1)) || die "$1 needs a value"
-            [[ $1 == --firecracker || $2 =~ ^[1-9][0-9]*$ ]] || die "$1 takes a whole number, not '$2'"
+            [[ $1 == --firecracker || $1 == --disk || $2 =~ ^[1-9][0-9]*$ ]] || die "$1 takes a whole number, not '$2'"
             printf -v "${1#--}" %s "$2"
             shift 2
             ;;
@@ -43,6 +45,7 @@ for tool in python qemu-system-x86_64 busybox cpio mke2fs; do
     command -v $tool >/dev/null || die "$tool is not installed"
 done
 ! ldd "$(command -v busybox)" &>/dev/null || die "busybox is not static: install busybox-static"
+[[ ! $disk || -f $disk ]] || die "$disk is not a file"
 if [[ $firecracker ]]; then
     [[ -f $firecracker && -x $firecracker ]] || die "$firecracker is not a program"
     AENV_FIRECRACKER=$(realpath "$firecracker")
@@ -95,6 +98,7 @@ timeout "$timeout" qemu-system-x86_64 -nodefaults -no-user-config -display none 
     -kernel "$work/vmlinux" -initrd "$work/initramfs.cpio" -append "$arguments" \
     -chardev "socket,id=share,path=$work/share.sock" -device vhost-user-fs-pci,chardev=share,tag=outer \
     -drive "file=$work/scratch,format=raw,if=virtio,cache=unsafe,discard=unmap" \
+    ${disk:+-drive "file=${disk//,/,,},format=raw,if=virtio,cache=unsafe"} \
     -device virtio-rng-pci -device virtio-serial-pci "${ports[@]}" -serial "file:$work/console.log" \
     </dev/null 3> >(cat) 4> >(cat >&2) &>"$work/qemu.log" &
 wait $! || true

@@ -37,12 +37,13 @@ class BareGuest:
     agent: Agent
     folder: Path
 
-    async def run(self, *argv: str) -> None:
+    async def run(self, *argv: str) -> bytes:
         done = await self.agent.run(Command(argv, {"PATH": DEFAULT_PATH}))
         if done.exit_code:
             raise AenvError(
                 f"{argv[-1]} failed in a baseline's guest: {done.stderr.decode(errors='replace')}"
             )
+        return done.stdout
 
     async def full_snapshot(self) -> float:
         """Stop the guest, take the VMM's own full snapshot to a file, and return the milliseconds."""
@@ -85,11 +86,13 @@ def _migrate_to_file(folder: Path) -> None:
 class Bare:
     """Its guests share one disk file, which is sound only because no result is read back from it."""
 
-    def __init__(self, rig: Rig, node: ScratchNode, runner: asyncio.Runner, folder: Path) -> None:
+    def __init__(
+        self, rig: Rig, node: ScratchNode, template: str, runner: asyncio.Runner, folder: Path
+    ) -> None:
         self.wait = runner.run
         self._folder = folder
         self._node = node
-        self._manifest = node.manifest(TEMPLATE)
+        self._manifest = node.manifest(template)
         assert self._manifest.frozen
         self._frozen = self._manifest.frozen
         choice = self.wait(choose_vmm(rig.settings))
@@ -156,13 +159,13 @@ class Bare:
 
 
 @contextmanager
-def bare_vmm(rig: Rig, node: ScratchNode) -> Iterator[Bare]:
+def bare_vmm(rig: Rig, node: ScratchNode, template: str = TEMPLATE) -> Iterator[Bare]:
     """`node` must hold the template."""
     with (
         tempfile.TemporaryDirectory(dir=rig.folder) as folder,
         asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner,
     ):
-        bare = Bare(rig, node, runner, Path(folder))
+        bare = Bare(rig, node, template, runner, Path(folder))
         try:
             yield bare
         finally:

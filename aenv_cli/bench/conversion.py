@@ -1,8 +1,10 @@
 """Converting a plain image to a disk, against copying and unpacking it with skopeo and umoci."""
 
+import io
 import os
 import shutil
 import subprocess
+import tarfile
 import tempfile
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -59,6 +61,38 @@ def _peak_megabytes(source: str, parent: Path) -> float:
     return peak / 1e6
 
 
+def _image_of(layout: Layout, layers: int, files: int) -> str:
+    """Small files, half of them in one folder and half in folders of a hundred."""
+    blobs = []
+    for layer in range(layers):
+        with tarfile.open(path := layout.folder / "files.tar", "w") as tar:
+            for number in range(layer * files, (layer + 1) * files):
+                entry = tarfile.TarInfo(f"{'all' if number % 2 else number // 200}/file-{number}")
+                entry.size = 1000
+                tar.addfile(entry, io.BytesIO(b"%1000d" % number))
+        blobs.append(layout.add_tar(path))
+    return layout.image(f"{layers}-{files}", blobs)
+
+
+def _growth_rows(rig: Rig, layout: Layout) -> list[Row]:
+    layers, files = (2, 100) if rig.quick else (20, 20_000)
+    cases = {
+        f"{10 * files:,} files": ((1, 10 * files), (1, files)),
+        f"{10 * layers} layers": ((10 * layers, files // layers), (layers, files // layers)),
+    }
+    rows = []
+    for words, sizes in cases.items():
+        samples: dict[str, list[float]] = {_image_of(layout, *size): [] for size in sizes}
+        for source, times in samples.items():
+            with tempfile.TemporaryDirectory(dir=layout.folder) as folder:
+                os.sync()
+                with timed(times):
+                    _convert(source, Path(folder))
+        many, usual = samples.values()
+        rows.append(Row(f"Convert {words}", "ms", many, "a tenth of them", usual, at_most=12))
+    return rows
+
+
 def run(rig: Rig) -> list[Row]:
     ours: list[float] = []
     theirs: list[float] = []
@@ -79,8 +113,10 @@ def run(rig: Rig) -> list[Row]:
                     with timed(samples):
                         work(small, Path(folder))
         least, most = (_peak_megabytes(source, Path(scratch)) for source in (small, large))
+        growth = _growth_rows(rig, layout)
     target = 1 if theirs else None
     return [
         Row(f"Convert a {size / 1e6:.0f} MB image", "ms", ours, "skopeo and umoci", theirs, at_most=target),
         Row("Memory to convert 4 times that", "MB", [most], "that image", [least], at_most=1.3),
+        *growth,
     ]

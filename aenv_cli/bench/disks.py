@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from aenv_cli.bench.idle_server import idle_server
 from aenv_cli.bench.images import filler
 from aenv_cli.bench.report import Row, timed
 from aenv_cli.bench.rig import Rig
@@ -56,9 +57,12 @@ class _Load:
         return done / seconds
 
 
-_LOADS = (
+_RANDOM, _SEQUENCE = _READS = (
     _Load("Random 4 KiB reads", os.preadv, 4096),
     _Load("Reads in sequence", os.preadv, MIB),
+)
+_LOADS = (
+    *_READS,
     _Load("Random 4 KiB writes", os.pwritev, 4096),
     _Load("Writes in sequence", os.pwritev, MIB),
 )
@@ -82,7 +86,7 @@ async def _measure(rig: Rig, home: Home, kinds: Sequence[BlockDeviceKind]) -> Sa
     storage = await start_storage(home, rig.settings)
     try:
         await storage.prefetch(volume, [])
-        for _ in rig.rounds(3):
+        for _ in rig.rounds(7):
             for kind in kinds:
                 storage.block_device = kind
                 with timed(samples["attach", kind]):
@@ -92,6 +96,9 @@ async def _measure(rig: Rig, home: Home, kinds: Sequence[BlockDeviceKind]) -> Sa
                 await storage.detach("disk")
             for load in _LOADS:
                 samples[load.name, "file"].append(load.rate(plain, size))
+            with idle_server(home.root / "idle", size) as idle:
+                for load in _READS:
+                    samples[load.name, "idle"].append(load.rate(idle, size))
     finally:
         await storage.stop()
     return samples
@@ -108,9 +115,19 @@ def run(rig: Rig) -> list[Row]:
 
     def row(measure: str, unit: str, key: str, kind: str) -> Row:
         baseline, other = ("FUSE", "fuse") if kind == "ublk" else ("a plain file", "file")
-        return Row(f"{measure}, {_NAMES[kind]}", unit, samples[key, kind], baseline, samples[key, other])
+        target = 0.5 if (key, kind) == (_SEQUENCE.name, "fuse") else None
+        ours, theirs = samples[key, kind], samples[key, other]
+        return Row(f"{measure}, {_NAMES[kind]}", unit, ours, baseline, theirs, at_least=target)
+
+    def by_idle_server(load: _Load, target: float | None) -> Row:
+        ours, theirs = samples[load.name, "fuse"], samples[load.name, "idle"]
+        return Row(
+            f"{load.name}, FUSE", load.unit, ours, "a server that does no work", theirs, at_least=target
+        )
 
     return [
         *(row(load.name, load.unit, load.name, kind) for load in _LOADS for kind in kinds),
+        by_idle_server(_RANDOM, 0.7),
+        by_idle_server(_SEQUENCE, None),
         *(row("Attach a disk", "ms", "attach", kind) for kind in kinds),
     ]

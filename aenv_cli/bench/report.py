@@ -18,8 +18,8 @@ class Row:
     samples: Sequence[float]
     baseline: str = ""
     baseline_samples: Sequence[float] = ()
-    # "faster" is the baseline over the product, for times; "times" is the product over the baseline.
-    ratio: Literal["faster", "times"] = "times"
+    # "times" is the product over the baseline, and the others are the baseline over the product.
+    ratio: Literal["faster", "less", "times"] = "times"
     at_least: float | None = None
     at_most: float | None = None
 
@@ -29,7 +29,7 @@ class Row:
         if not self.baseline_samples:
             return ours
         theirs = statistics.median(self.baseline_samples)
-        return theirs / ours if self.ratio == "faster" else ours / theirs
+        return ours / theirs if self.ratio == "times" else theirs / ours
 
     @property
     def met(self) -> bool | None:
@@ -55,12 +55,12 @@ class Row:
 
     def as_cells(self) -> tuple[str, ...]:
         def amount(value: float) -> str:
-            return f"{value:,.{0 if value >= 100 else 1}f} {self.unit}"
+            return f"{value:,.{0 if value >= 100 else 1}f} {self.unit}".rstrip()
 
         baseline = ratio = target = ""
         if self.baseline_samples:
             baseline = f"{self.baseline}: {amount(statistics.median(self.baseline_samples))}"
-            ratio = f"{self.figure:.2f}x{' faster' if self.ratio == 'faster' else ''}"
+            ratio = f"{self.figure:.2f}x {self.ratio}".removesuffix(" times")
         if self.met is not None:
             bound = f"<= {self.at_most:g}" if self.at_least is None else f">= {self.at_least:g}"
             target = f"{bound} {'met' if self.met else 'MISSED'}"

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import psutil
 import tomli_w
 
 from aenv_cli.client import Client, Sandbox
@@ -30,6 +31,11 @@ class ScratchNode:
             snapshot = catalog.snapshots.find(reference)
         assert snapshot
         return snapshot.manifest
+
+    def processes(self) -> list[psutil.Process]:
+        """The node, and then the storage process and the VMMs."""
+        node = psutil.Process(self.client.status()["pid"])
+        return [node, *node.children(recursive=True)]
 
     def start(self, target: str = TEMPLATE, **options: Any) -> Sandbox:
         return self.client.start(target, timeout=0, **options)
@@ -56,7 +62,7 @@ class Rig:
             with Client("", home=home.root) as client:
                 try:
                     yield ScratchNode(home, client)
-                    for info in client.sandboxes():
+                    for info in client.sandboxes(state="running"):
                         client.sandbox(info.id).remove()
                 finally:
                     stop_node(home)

@@ -2,11 +2,16 @@
 
 import asyncio
 import os
+import time
 from collections import defaultdict
 
 from aenv_cli.bench.bare import Bare, bare_vmm, settle
-from aenv_cli.bench.report import Row, timed
-from aenv_cli.bench.rig import TEMPLATE, Rig
+from aenv_cli.bench.report import Row, percentile, timed
+from aenv_cli.bench.rig import Rig, ScratchNode
+
+Times = defaultdict[str, list[float]]
+# Between two steps, so that what one leaves to the background does not count against the next.
+_REST = 0.1
 
 
 async def _restore_many(bare: Bare, count: int) -> None:
@@ -19,60 +24,83 @@ async def _restore_many(bare: Bare, count: int) -> None:
     await asyncio.gather(*(restore() for _ in range(count)))
 
 
-def run(rig: Rig) -> list[Row]:
-    times: defaultdict[str, list[float]] = defaultdict(list)
-    forks = 2 if rig.quick else 64
-    with rig.node() as node:
-        node.client.pull(TEMPLATE)
-        with bare_vmm(rig, node) as bare:
-            # The first of each fills the host's page cache.
-            node.start().remove()
-            bare.wait(bare.restore())
-            for _ in rig.rounds(20):
-                bare.wait(bare.clear())
-                settle()
-                with timed(times["floor"]):
-                    guest = bare.wait(bare.restore())
-                with timed(times["floor command"]):
-                    bare.wait(guest.run("true"))
-                bare.wait(bare.clear())
-                with timed(times["start"]):
-                    sandbox = node.start()
-                with sandbox:
-                    with timed(times["command"]):
-                        sandbox.exec(["true"], check=True)
-                    sandbox.pause()
-                    with timed(times["resume"]):
-                        sandbox.resume()
-            for _ in rig.rounds(3):
-                with timed(times["boot"]):
-                    sandbox = node.start(cold=True)
-                sandbox.remove()
-            with node.start() as parent:
-                for _ in rig.rounds(3):
-                    settle()
-                    with timed(times["floor fork"]):
-                        bare.wait(_restore_many(bare, forks))
-                    bare.wait(bare.clear())
-                    with timed(times["fork"]):
-                        children = parent.fork(forks)
-                    for child in children:
-                        child.remove()
-    with rig.node(ready_machines=2) as node:
-        node.start().remove()
-        for _ in rig.rounds(20):
+def _floor(bare: Bare, times: Times) -> None:
+    time.sleep(_REST)
+    with timed(times["floor"]):
+        guest = bare.wait(bare.restore())
+    with timed(times["floor command"]):
+        bare.wait(guest.run("true"))
+    bare.wait(bare.clear())
+
+
+def _life(node: ScratchNode, times: Times, case: str) -> None:
+    time.sleep(_REST)
+    with timed(times[f"start {case}"]):
+        sandbox = node.start()
+    with sandbox:
+        with timed(times[f"command {case}"]):
+            sandbox.exec(["true"], check=True)
+        sandbox.pause()
+        time.sleep(_REST)
+        with timed(times[f"resume {case}"]):
+            sandbox.resume()
+
+
+def _measure(rig: Rig, forks: int) -> Times:
+    times: Times = defaultdict(list)
+    with rig.node() as node, node.start() as parent, bare_vmm(rig, node) as bare:
+        # These fill the host's page cache, and show the node what is in demand.
+        for _ in range(2):
+            _floor(bare, defaultdict(list))
+            _life(node, defaultdict(list), "")
+        for _ in rig.rounds(100):
+            _floor(bare, times)
+            _life(node, times, "usual")
+        for _ in rig.rounds(3):
+            with timed(times["boot"]):
+                sandbox = node.start(cold=True)
+            sandbox.remove()
+        for _ in rig.rounds(3):
             settle()
-            with timed(times["ready"]):
-                sandbox = node.start()
-            with sandbox, timed(times["ready command"]):
-                sandbox.exec(["true"], check=True)
+            with timed(times["floor fork"]):
+                bare.wait(_restore_many(bare, forks))
+            bare.wait(bare.clear())
+            with timed(times["fork"]):
+                children = parent.fork(forks)
+            for child in children:
+                child.remove()
+    for case, setting in (("first", {"standby_machines": 0}), ("ready", {"ready_machines": 2})):
+        with rig.node(**setting) as node:
+            node.start().remove()
+            for _ in rig.rounds(15):
+                settle()
+                _life(node, times, case)
+    return times
+
+
+def run(rig: Rig) -> list[Row]:
+    forks = 2 if rig.quick else 64
+    times = _measure(rig, forks)
+
+    def by_floor(measure: str, key: str, target: float | None = None) -> Row:
+        floor = times["floor command" if key.startswith("command") else "floor"]
+        return Row(measure, "ms", times[key], "floor", floor, at_most=target)
+
+    rows = []
+    for verb in ("Start", "Resume"):
+        ours = times[key := f"{verb.lower()} usual"]
+        rows += [
+            by_floor(verb, key, 1),
+            Row(verb, "ms", ours, "cold boot", times["boot"], "faster", at_least=30),
+            Row(f"{verb}, 99th percentile", "ms", [percentile(ours, 99)], "its median", ours, at_most=2),
+        ]
     return [
-        Row("Start", "ms", times["start"], "cold boot", times["boot"], "faster", at_least=30),
-        Row("Start", "ms", times["start"], "floor", times["floor"], at_most=1),
-        Row("First command", "ms", times["command"], "floor", times["floor command"]),
-        Row("Start with ready_machines", "ms", times["ready"], "floor", times["floor"], at_most=1),
-        Row("Its first command", "ms", times["ready command"], "floor", times["floor command"]),
-        Row("Resume", "ms", times["resume"], "floor", times["floor"], at_most=1),
+        *rows,
+        by_floor("First command", "command usual"),
+        by_floor("Start with no standby", "start first"),
+        by_floor("Resume with no standby", "resume first"),
+        by_floor("Start with ready_machines", "start ready"),
+        by_floor("Its first command", "command ready"),
         Row(
             f"Fork into {forks}", "ms", times["fork"], "floor, on all cores", times["floor fork"], at_most=1.3
         ),

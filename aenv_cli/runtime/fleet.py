@@ -122,17 +122,17 @@ class Fleet:
         self.instances[sandbox_id] = instance
         in_background(self._watch(sandbox_id, instance), f"record the crash of sandbox {sandbox_id}")
 
-    def retire_soon(self, sandbox_id: str) -> None:
-        """Kill a sandbox's machine, without waiting for the kernel to take its memory apart."""
+    async def end_vmm(self, sandbox_id: str) -> None:
+        """Return once a sandbox's VMM is gone. The rest of its machine is cleared away in the background."""
         if instance := self.instances.pop(sandbox_id, None):
-            instance.machine.process.send_kill()
             ending = in_background(self._end(instance), f"clear away the machine of sandbox {sandbox_id}")
             self._ending[ending] = sandbox_id
             ending.add_done_callback(self._ending.pop)
+            await instance.machine.process.kill()
 
     async def retire(self, sandbox_id: str) -> None:
         """Return once no machine of the sandbox is left."""
-        self.retire_soon(sandbox_id)
+        await self.end_vmm(sandbox_id)
         await self.cleared(sandbox_id)
 
     async def cleared(self, sandbox_id: str = "") -> None:

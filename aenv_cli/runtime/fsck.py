@@ -11,6 +11,7 @@ from typing import Literal
 from aenv_cli.errors import AenvError, CorruptData, NotFound, RemoteError
 from aenv_cli.overlaybd import Chain, Layer
 from aenv_cli.overlaybd.lsmt import MAX_VIRTUAL_SIZE
+from aenv_cli.registry.checksums import has_changed
 from aenv_cli.registry.layers import LayerStore
 from aenv_cli.registry.manifest import Record, Volume
 from aenv_cli.registry.progress import Progress, Step
@@ -41,7 +42,7 @@ class Report(Record):
 
 
 async def check_home(node: Node, *, deep: bool = False) -> Report:
-    """`deep` reads every byte, and compares each local layer with its copy in a store."""
+    """`deep` reads every byte, and compares each local layer with its checksum and its copy in a store."""
     with suppress(AenvError):  # What was removed a moment ago is then gone, and not reported.
         await node.janitor.flush()
     with step("check the home"):
@@ -103,6 +104,8 @@ class _LayerCheck:
             chain = Chain([local], MAX_VIRTUAL_SIZE)
             try:
                 self._read(chain, report)
+                if self._deep and has_changed(path, partial(report, Step("layers", "reading"))):
+                    return "its data differs from its checksum"
             except (CorruptData, OSError) as error:
                 return str(error)
             if self._deep and has_copy and self._differs_from_copy(layer, chain, report):

@@ -32,7 +32,7 @@ def _cpu_seconds(instance: Instance) -> float:
     return times.user + times.system
 
 
-async def _is_quiet(instance: Instance, seconds: float) -> bool:
+async def is_quiet(instance: Instance, seconds: float) -> bool:
     started, before = time.monotonic(), _cpu_seconds(instance)
     await asyncio.sleep(seconds)
     return _cpu_seconds(instance) - before < QUIET_SHARE * (time.monotonic() - started)
@@ -84,7 +84,7 @@ class IdleWatch:
         instance = self._fleet.instances.get(sandbox_id)
         if instance is None:
             await asyncio.sleep(window)
-        elif await _is_quiet(instance, window) and is_unused() and not await _has_work(instance):
+        elif await is_quiet(instance, window) and is_unused() and not await _has_work(instance):
             try:
                 await self._sandboxes.doze(sandbox_id, event, only_if=is_unused)
             except AenvError as error:

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from aenv_cli.files import sync_path
+from aenv_cli.registry.checksums import record_checksum
 from aenv_cli.registry.layers import LayerStore
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.tasks import in_background, step, uninterruptible
@@ -93,8 +94,10 @@ class Janitor:
         snapshots = self._catalog.snapshots
         unsynced = snapshots.unsynced()
         if unsynced:
-            await asyncio.to_thread(
-                self.sync_layers, {layer for one in unsynced for layer in one.manifest.layers}
+            layers = {layer for one in unsynced for layer in one.manifest.layers}
+            # One waits for the disk and the other works the CPU.
+            await asyncio.gather(
+                asyncio.to_thread(self.sync_layers, layers), asyncio.to_thread(self._add_checksums, layers)
             )
         with self._catalog.transaction():
             for snapshot in unsynced:
@@ -124,6 +127,10 @@ class Janitor:
             with contextlib.suppress(FileNotFoundError):  # It has a remote copy only.
                 sync_path(self._layers.path(layer))
         sync_path(self._layers.root)
+
+    def _add_checksums(self, layers: Iterable[str]) -> None:
+        for layer in layers:
+            record_checksum(self._layers.path(layer))
 
     async def close(self) -> None:
         await asyncio.sleep(0)  # Lets the leases that have just ended report.

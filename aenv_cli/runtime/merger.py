@@ -12,6 +12,7 @@ from functools import partial
 from aenv_cli.errors import AenvError
 from aenv_cli.files import sync_path
 from aenv_cli.overlaybd import Chain, Layer, compact
+from aenv_cli.registry.checksums import record_checksum
 from aenv_cli.registry.layers import LayerStore
 from aenv_cli.registry.manifest import Run, Volume
 from aenv_cli.registry.progress import Progress, Step
@@ -125,6 +126,7 @@ class Merger:
             compact(
                 layers[-count:], path, uuid=merged, parent_uuid=below, drop_zeros=not start, on_progress=go_on
             )
+        record_checksum(path)
         sync_path(path)
         sync_path(path.parent)
         return run[-count:]

@@ -19,6 +19,7 @@ from aenv_cli.runtime.idle import IdleWatch
 from aenv_cli.runtime.janitor import Janitor
 from aenv_cli.runtime.merger import Merger
 from aenv_cli.runtime.ports import Ports
+from aenv_cli.runtime.reclaim import Reclaimer
 from aenv_cli.runtime.records import new_id
 from aenv_cli.runtime.sandboxes import Sandboxes
 from aenv_cli.runtime.snapshots import Snapshots
@@ -60,6 +61,7 @@ class Node:
             )
         )
         self.idle = IdleWatch(settings, self.fleet, self.sandboxes)
+        self.reclaimer = Reclaimer(settings.reclaim_seconds, self.fleet, self.sandboxes.activity)
         self.merger = Merger(catalog, self.layers, self.janitor, self.fleet)
         self.eviction = Eviction(
             home,

@@ -175,7 +175,6 @@ class Sandboxes:
             if sandbox.state == "running" and only_if():
                 # Flushed, in case it is later asked to keep its disk alone.
                 await self._pause(sandbox.but(dozing=True), event, sync=True)
-                await self._fleet.cleared(sandbox_id)  # Our caller may be waiting for its memory.
 
     async def _pause(self, sandbox: Sandbox, event: str, *, memory: bool = True, sync: bool = False) -> None:
         def commit(capture: Capture) -> None:
@@ -186,7 +185,7 @@ class Sandboxes:
         with step(f"pause sandbox {sandbox.id}"):
             instance = self._fleet.instances[sandbox.id]
             await instance.capture(commit, sync=sync or not memory, memory=memory, go_on=False)
-            self._fleet.retire_soon(sandbox.id)
+            await self._fleet.end_vmm(sandbox.id)
 
     @uninterruptible
     async def resume(

@@ -21,12 +21,12 @@ def test_ten_rounds_of_pause_and_resume_lose_nothing(sandbox):
 
 
 def test_paused_sandbox_has_no_process(node, client):
-    before = {process.pid for process in node.processes()}
     with client.start("tiny") as sandbox:
         machine = node.machine_pid(sandbox.id)
         sandbox.pause()
         assert not os.path.exists(f"/proc/{machine}")
-        assert {process.pid for process in node.processes()} <= before
+        # Standbys end a second after the last sandbox, which leaves the node and the storage process.
+        eventually(lambda: not node.machines() and len(node.processes()) == 2, 15)
 
 
 def test_repeating_a_pause_or_a_resume_is_no_error(sandbox):

@@ -31,6 +31,15 @@ def test_what_is_lost_is_named_and_nothing_is_removed(rig, saved):
     rig.assert_sound()
 
 
+def test_a_flipped_bit_is_found_in_a_layer_that_has_no_copy(rig, saved):
+    _, layer = saved
+    data = bytearray(layer.read_bytes())
+    data[4096] ^= 1
+    layer.write_bytes(data)
+    (problem,) = rig.client.fsck(deep=True).problems
+    assert (problem.outcome, problem.detail) == ("lost", "its data differs from its checksum")
+
+
 def test_what_a_store_has_is_fetched_again(rig, saved, tmp_path):
     sandbox, layer = saved
     rig.client.push("saved", f"file://{tmp_path}/store/saved", prefetch=False)

@@ -138,6 +138,10 @@ class ScratchNode:
                 found.append(process)
         return found
 
+    def machines(self) -> list[str]:
+        """The names of the machines that have a folder: those of sandboxes, and spare ones."""
+        return [path.name for path in self.home.run.glob("machines/*")]
+
     def mounts(self) -> list[str]:
         points = [one.mountpoint for one in psutil.disk_partitions(all=True)]
         return [point for point in points if point.startswith(f"{self.home.root}/")]

@@ -24,7 +24,7 @@ class BlockDevice(Protocol):
     def read_into(self, offset: int, view: memoryview) -> None: ...
 
     def locate(self, offset: int, length: int) -> list[Piece] | None:
-        """Say where local files hold a range, or return None if it takes `read_into`."""
+        """Say where local files hold a range, or return None if it takes `read_into`. It never waits."""
 
     def write_at(self, offset: int, data: memoryview) -> None: ...
 

@@ -103,10 +103,16 @@ class Disk(ReadOnlyDisk):
             chain.read_into(start, part)
 
     def locate(self, offset: int, length: int) -> list[Piece] | None:
-        with self._lock:
-            if self.recording or (self._top and self._top.has_any(offset, length)):
+        if self.recording or not self._lock.acquire(blocking=False):
+            return None
+        try:
+            chain = self.chain
+            if self._closed or len(chain.layers) < len(self.volume.layers):
                 return None
-            chain = self.chain if self._top else self._current_chain()
+            if self._top and self._top.has_any(offset, length):
+                return None
+        finally:
+            self._lock.release()
         return chain.locate(offset, length)
 
     def write_at(self, offset: int, data: memoryview) -> None:

@@ -24,18 +24,20 @@ READAHEAD_BYTES = 128 << 10
 # A request that waits for a store keeps its thread, so this bounds how many can wait unnoticed.
 MAX_THREADS = 4096
 _LISTENING_THREADS = 2
+# After this many reads that needed no wait, one thread listens alone: two that take turns are half as fast.
+_LONE_STREAK = 32
 _SPARE_THREAD_SECONDS = 10
 
-_REQUEST = struct.Struct("<IIQQ16x")
-_REPLY = struct.Struct("<IiQ")
-_TRANSFER = struct.Struct("<8xQI20x")
+REQUEST = struct.Struct("<IIQQ16x")
+REPLY = struct.Struct("<IiQ")
+TRANSFER = struct.Struct("<8xQI20x")
 _FALLOCATE = struct.Struct("<8xQQI")
 _SETATTR = struct.Struct("<I12xQ")
 _ATTRIBUTES = struct.Struct("<QQ44xIIII4xI4x")
-_BODY = _REQUEST.size
-_WRITE_DATA = _BODY + _TRANSFER.size
+_BODY = REQUEST.size
+WRITE_DATA = _BODY + TRANSFER.size
 
-_LOOKUP, _FORGET, _GETATTR, _SETATTR_OP, _OPEN, _READ, _WRITE, _STATFS = 1, 2, 3, 4, 14, 15, 16, 17
+_LOOKUP, _FORGET, _GETATTR, _SETATTR_OP, _OPEN, READ, _WRITE, _STATFS = 1, 2, 3, 4, 14, 15, 16, 17
 _RELEASE, _FSYNC, _INIT, _OPENDIR, _READDIR, _RELEASEDIR, _INTERRUPT = 18, 20, 26, 27, 28, 29, 36
 _DESTROY, _BATCH_FORGET, _FALLOCATE_OP = 38, 42, 43
 _ASYNC_READ, _BIG_WRITES, _ASYNC_DIO, _PARALLEL_DIROPS, _MAX_PAGES = 1, 1 << 5, 1 << 15, 1 << 18, 1 << 22
@@ -46,7 +48,7 @@ _ROOT = 1
 _FOREVER = 1 << 30
 
 
-def _buffer(header_size: int) -> memoryview:
+def aligned_buffer(header_size: int) -> memoryview:
     """Return room for a header and data. It takes memory only as far as it gets filled.
 
     The data starts a page: on AMD processors the kernel copies unaligned data at a quarter of the speed.
@@ -137,66 +139,98 @@ class FuseServer:
             self._thread_slots.release()
 
     def _serve(self) -> None:
-        request, reply = _buffer(_WRITE_DATA), _buffer(_REPLY.size)
-        payload = reply[_REPLY.size :]
+        request, reply = aligned_buffer(WRITE_DATA), aligned_buffer(REPLY.size)
         fd, buffers, listening = self._fd, (request,), self._listening
+        streak = 0
         while True:
             try:
                 os.readv(fd, buffers)
             except FileNotFoundError:  # The request was interrupted.
                 continue
-            listening.pop()
-            # Any request may take long, so another thread must be there for the next.
-            if not listening:
-                self._add_listener()
-            length, opcode, unique, inode = _REQUEST.unpack_from(request)
-            if opcode == _READ:
-                self._read(unique, inode, request, reply)
-            elif opcode not in (_FORGET, _BATCH_FORGET, _INTERRUPT):
-                try:
-                    size, status = self._handle(opcode, inode, request, length, payload), 0
-                except Exception as error:
-                    size, status = 0, -errno_for(error)
-                self._reply(reply, size, status, unique)
-            if len(listening) < _LISTENING_THREADS:
+            length, opcode, unique, inode = REQUEST.unpack_from(request)
+            if opcode == READ and self._read_at_once(unique, inode, request, reply):
+                streak += 1
+                if streak < _LONE_STREAK or len(listening) == 1:
+                    continue
+                listening.pop()
+                wanted = 1
+            else:
+                listening.pop()
+                # It may take long, so another thread must be there for the next.
+                if not listening:
+                    self._add_listener()
+                if opcode == READ:
+                    self._read(unique, inode, request, reply)
+                else:
+                    self._answer(opcode, unique, inode, request[:length], reply)
+                wanted = _LISTENING_THREADS
+            streak = 0
+            if len(listening) < wanted:
                 listening.append(None)
             elif not self._wait_as_spare():
                 return
 
     def _reply(self, reply: memoryview, size: int, status: int, unique: int) -> None:
-        _REPLY.pack_into(reply, 0, _REPLY.size + size, status, unique)
+        REPLY.pack_into(reply, 0, REPLY.size + size, status, unique)
         try:  # noqa: SIM105 (`suppress` would cost a twentieth of a small read)
-            os.write(self._fd, reply[: _REPLY.size + size])
+            os.write(self._fd, reply[: REPLY.size + size])
         except FileNotFoundError:
             pass
 
+    def _read_at_once(self, unique: int, inode: int, request: memoryview, reply: memoryview) -> bool:
+        """Answer a small read if the host's page cache has it in one piece."""
+        offset, size = TRANSFER.unpack_from(request, _BODY)
+        device = self._devices.get(inode)
+        if size >= LEAST_BYTES or not device or offset + size > device.size:
+            return False
+        if not (pieces := device.locate(offset, size)):
+            return False
+        layer, position, length = pieces[0]
+        assert layer.fd is not None
+        try:
+            if (
+                os.preadv(layer.fd, (reply[REPLY.size : REPLY.size + length],), position, os.RWF_NOWAIT)
+                != size
+            ):
+                return False
+        except OSError:
+            return False
+        self._reply(reply, size, 0, unique)
+        return True
+
     def _read(self, unique: int, inode: int, request: memoryview, reply: memoryview) -> None:
-        offset, size = _TRANSFER.unpack_from(request, _BODY)
+        offset, size = TRANSFER.unpack_from(request, _BODY)
         status = 0
         try:
             device = self._device(inode)
             if offset + size > device.size:
                 size = max(0, device.size - offset)
             pieces = device.locate(offset, size) if size >= LEAST_BYTES else None
-            if pieces and self._splicer.send(self._fd, _REPLY.pack(_REPLY.size + size, 0, unique), pieces):
+            if pieces and self._splicer.send(self._fd, REPLY.pack(REPLY.size + size, 0, unique), pieces):
                 return
-            device.read_into(offset, reply[_REPLY.size : _REPLY.size + size])
+            device.read_into(offset, reply[REPLY.size : REPLY.size + size])
         except Exception as error:
             size, status = 0, -errno_for(error)
         self._reply(reply, size, status, unique)
 
-    def _handle(self, opcode: int, inode: int, request: memoryview, length: int, payload: memoryview) -> int:
-        """Put the answer in `payload`, and return its size."""
+    def _answer(self, opcode: int, unique: int, inode: int, request: memoryview, reply: memoryview) -> None:
+        if opcode in (_FORGET, _BATCH_FORGET, _INTERRUPT):
+            return
+        try:
+            answer, status = self._handle(opcode, inode, request), 0
+        except Exception as error:
+            answer, status = b"", -errno_for(error)
+        reply[REPLY.size : REPLY.size + len(answer)] = answer
+        self._reply(reply, len(answer), status, unique)
+
+    def _handle(self, opcode: int, inode: int, request: memoryview) -> bytes:
         if opcode == _WRITE:
-            offset, size = _TRANSFER.unpack_from(request, _BODY)
-            self._device(inode).write_at(offset, request[_WRITE_DATA : _WRITE_DATA + size])
-            answer = struct.pack("<I4x", size)
-        elif handler := self._handlers.get(opcode):
-            answer = handler(inode, request[_BODY:length])
-        else:
-            raise Refusal(errno.ENOSYS)
-        payload[: len(answer)] = answer
-        return len(answer)
+            offset, size = TRANSFER.unpack_from(request, _BODY)
+            self._device(inode).write_at(offset, request[WRITE_DATA : WRITE_DATA + size])
+            return struct.pack("<I4x", size)
+        if handler := self._handlers.get(opcode):
+            return handler(inode, request[_BODY:])
+        raise Refusal(errno.ENOSYS)
 
     def _device(self, inode: int) -> BlockDevice:
         try:

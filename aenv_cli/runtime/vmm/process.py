@@ -74,14 +74,10 @@ class VmProcess:
     async def wait(self) -> None:
         await self._ended.wait()
 
-    def send_kill(self) -> None:
+    async def kill(self) -> None:
         if self._pidfd >= 0:
             with contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
-
-    async def kill(self) -> None:
-        if self._pidfd >= 0:
-            self.send_kill()
             await self.wait()
 
     def release(self) -> None:
