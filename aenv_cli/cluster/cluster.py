@@ -65,7 +65,7 @@ class Cluster:
         self._review = Review(node, directory, ledger, self.admission, self.moves)
         roster.on_absent.append(peers.give_up)
         # During an outage nobody can extend a timeout, so after it callers get a lease's time to.
-        node.sandboxes.may_expire = partial(fence.has_been_open, session.member.lease_seconds)
+        node.sandboxes.expiry.may_act = partial(fence.has_been_open, session.member.lease_seconds)
         # Every checkpoint is in the store, and its chain would grow for ever.
         node.merger.spares_stored = False
         # The cluster would take an eviction for a removal.

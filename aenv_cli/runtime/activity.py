@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from aenv_cli.runtime.records import Sandbox
+
 
 class Activity:
     def __init__(self) -> None:
@@ -23,8 +25,8 @@ class Activity:
             if sandbox_id in self._last_used:
                 self._last_used[sandbox_id] = time.monotonic()
 
-    def follow(self, sandbox_id: str, running: bool) -> None:
-        if running:
+    def follow(self, sandbox_id: str, sandbox: Sandbox | None) -> None:
+        if sandbox and sandbox.state == "running":
             self._last_used.setdefault(sandbox_id, time.monotonic())
         else:
             self._last_used.pop(sandbox_id, None)

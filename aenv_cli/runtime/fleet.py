@@ -111,6 +111,10 @@ class Fleet:
         log.info("removed", extra={"sandbox": sandbox.id})
         self._announce(sandbox.id, None)
 
+    async def remove(self, sandbox: Sandbox) -> None:
+        self.forget(sandbox)
+        await self.retire(sandbox.id)
+
     def _announce(self, sandbox_id: str, sandbox: Sandbox | None) -> None:
         for listener in self.listeners:
             try:

@@ -103,7 +103,8 @@ class Node:
             stack.push_async_callback(node.janitor.close)
             stack.push_async_callback(node._stop)
             node.janitor.consider(*catalog.snapshots.unused())
-            node.sandboxes.plan_retention()
+            for sandbox in catalog.sandboxes.by_start(["paused", "crashed"]):
+                node.sandboxes.expiry.follow(sandbox.id, sandbox)
             stack.push_async_callback(node.ports.close)
             node.ports.reopen()
             if node.fleet.was_in_use:

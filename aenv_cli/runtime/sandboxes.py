@@ -4,14 +4,15 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from datetime import datetime
 from functools import partial
 
-from aenv_cli.errors import AenvError, Conflict, LimitExceeded, NodeStopping, NotFound
+from aenv_cli.errors import AenvError, Conflict, LimitExceeded, NodeStopping
 from aenv_cli.runtime.activity import Activity
 from aenv_cli.runtime.catalog import Catalog
-from aenv_cli.runtime.deadlines import Deadlines, deadline_in
+from aenv_cli.runtime.deadlines import deadline_in
+from aenv_cli.runtime.expiry import Expiry
 from aenv_cli.runtime.fleet import Fleet, hostname_of
 from aenv_cli.runtime.guest import Guest
 from aenv_cli.runtime.instance import Capture, Instance
@@ -29,12 +30,11 @@ from aenv_cli.runtime.records import (
 )
 from aenv_cli.runtime.snapshots import Snapshots, derive
 from aenv_cli.runtime.spares import Spares
-from aenv_cli.runtime.tasks import Tally, in_background, step, uninterruptible
+from aenv_cli.runtime.tasks import Tally, step, uninterruptible
 
 log = logging.getLogger(__name__)
 
 FORK_LIMIT = 1024
-_PAUSE_RETRY = 30
 _STARTS_POLL = 0.05
 _UNSYNCED = "this disk was saved without a flush, so it lacks writes that only the guest's memory held"
 
@@ -47,10 +47,11 @@ class Sandboxes:
         self._janitor = janitor
         self._snapshots = snapshots
         self._fleet = fleet
-        self._deadlines = Deadlines(lambda id_: in_background(self._expire(id_), f"time sandbox {id_} out"))
+        self.expiry = Expiry(fleet, self._pause_live)
         self.starts = Tally()
         self._stopping = False
         self.activity = Activity()
+        fleet.listeners.append(self.activity.follow)
         self.spares = Spares(fleet)
         # May wait for room, or refuse.
         self.before_launch: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
@@ -59,8 +60,6 @@ class Sandboxes:
             nullcontext()
         )
         self.place_children = self.start_children
-        self.may_expire: Callable[[], bool] = lambda: True
-        fleet.listeners.append(self._follow)
 
     def find(self, reference: str) -> Sandbox:
         return self._fleet.find(reference)
@@ -155,11 +154,15 @@ class Sandboxes:
         async with self._fleet.locked(reference) as sandbox:
             if sandbox.state == "crashed":
                 raise _crashed(sandbox)
-            if sandbox.state == "running":
-                await self._pause(sandbox, "paused", memory=memory, sync=sync_guest)
-            elif sandbox.dozing:
-                self._stop_dozing(sandbox, "paused", memory=memory)
+            if sandbox.is_live:
+                await self._pause_live(sandbox, "paused", memory=memory, sync=sync_guest)
             return sandbox.is_live
+
+    async def _pause_live(self, sandbox: Sandbox, event: str, *, memory: bool, sync: bool = False) -> None:
+        if sandbox.state == "running":
+            await self._pause(sandbox, event, memory=memory, sync=sync)
+        else:
+            self._stop_dozing(sandbox, event, memory=memory)
 
     def _stop_dozing(self, sandbox: Sandbox, event: str, *, memory: bool) -> None:
         snapshot = self._snapshots.get(sandbox.snapshot_id)
@@ -312,12 +315,8 @@ class Sandboxes:
     @uninterruptible
     async def remove(self, reference: str) -> Sandbox:
         async with self._fleet.locked(reference) as sandbox:
-            await self._remove(sandbox)
+            await self._fleet.remove(sandbox)
             return sandbox
-
-    async def _remove(self, sandbox: Sandbox) -> None:
-        self._fleet.forget(sandbox)
-        await self._fleet.retire(sandbox.id)
 
     async def update(self, reference: str, change: Callable[[Sandbox], Sandbox]) -> Sandbox:
         async with self._fleet.locked(reference) as sandbox:
@@ -357,7 +356,7 @@ class Sandboxes:
         sandbox_id = self.find(reference).id
         with (
             self.activity.using(sandbox_id),
-            self._deadlines.attending(sandbox_id) if attend else nullcontext(),
+            self.expiry.attending(sandbox_id) if attend else nullcontext(),
         ):
             sandbox, instance = await self._awake(sandbox_id, wake)
             yield Guest(await instance.agent(), instance.manifest.config, sandbox.options.env, sandbox.id)
@@ -376,34 +375,6 @@ class Sandboxes:
         async with self._fleet.locked(sandbox_id) as sandbox:
             if sandbox.state == "paused":
                 await self._resume(sandbox, None, cold=False)
-
-    def plan_retention(self) -> None:
-        for sandbox in self._catalog.sandboxes.by_start(["paused", "crashed"]):
-            self._follow(sandbox.id, sandbox)
-
-    def _follow(self, sandbox_id: str, sandbox: Sandbox | None) -> None:
-        self._deadlines.plan(sandbox_id, sandbox.due_at if sandbox else None)
-        self.activity.follow(sandbox_id, sandbox is not None and sandbox.state == "running")
-
-    async def _expire(self, sandbox_id: str) -> None:
-        if not self.may_expire():
-            self._deadlines.plan(sandbox_id, deadline_in(1))
-            return
-        with suppress(NotFound):
-            async with self._fleet.locked(sandbox_id) as sandbox:
-                if sandbox.due_at is None or sandbox.due_at > now():
-                    self._follow(sandbox_id, sandbox)
-                elif not sandbox.is_live or sandbox.options.on_timeout == "kill":
-                    await self._remove(sandbox)
-                elif sandbox.dozing:
-                    self._stop_dozing(
-                        sandbox, "paused at its timeout", memory=sandbox.options.on_timeout == "pause"
-                    )
-                else:
-                    self._deadlines.plan(sandbox_id, deadline_in(_PAUSE_RETRY))
-                    await self._pause(
-                        sandbox, "paused at its timeout", memory=sandbox.options.on_timeout == "pause"
-                    )
 
     async def pause_all(self) -> list[AenvError]:
         """Pause what runs, start nothing from now on, and return the failures."""

@@ -139,7 +139,16 @@ PAST_A_LIMIT = {
 }
 
 
-@pytest.mark.parametrize(("send", "limit"), PAST_A_LIMIT.values(), ids=PAST_A_LIMIT)
+SLOW_TO_MAKE = ("hard links", "files in an archive")
+
+
+@pytest.mark.parametrize(
+    ("send", "limit"),
+    [
+        pytest.param(*case, id=name, marks=[pytest.mark.long] * (name in SLOW_TO_MAKE))
+        for name, case in PAST_A_LIMIT.items()
+    ],
+)
 def test_input_past_a_limit_is_refused_by_name(capped, tmp_path, send, limit):
     with pytest.raises(AenvError) as caught:
         send(capped.client, tmp_path)

@@ -53,6 +53,41 @@ def test_a_disk_goes_on_after_a_seal_and_forks_share_no_writes(host):
     assert content(host, sealed) == A + B + ZERO + ZERO
 
 
+def test_a_reserved_file_fails_until_it_is_filled(host):
+    volume = host.volume(8192, {0: A + B})
+    for reserve, attach in ((host.reserve_disk, host.attach_disk), (host.reserve_memory, host.attach_memory)):
+        with open(path := reserve("later", 8192), "rb", buffering=0) as file:
+            with pytest.raises(OSError, match="Input/output error"):
+                file.read(4096)
+            with pytest.raises(Conflict, match="another size"):
+                attach("later", Volume(size=4096))
+            assert attach("later", volume) == path
+            assert os.pread(file.fileno(), 8192, 0) == A + B
+        with pytest.raises(Conflict, match="in use"):
+            attach("later", volume)
+        host.detach("later")
+
+
+def test_reads_of_any_size_and_place_agree_with_a_model(host):
+    """Large ones are spliced, small ones answered at once, and both give way to holes and new writes."""
+    chance, size = random.Random(3), 4 * MIB
+    model, layers = bytearray(size), []
+    for length in (3 * MIB, MIB, 200 * 512, 40 * 512, 512):
+        offset, data = chance.randrange(0, size - length, 512), chance.randbytes(length)
+        model[offset : offset + length] = data
+        layers.append({offset: data})
+    disk = host.attach_disk("d", host.volume(size, *layers))
+    with open(disk, "rb", buffering=0) as file:
+        for turn in range(600):
+            offset, length = chance.randrange(size), chance.choice((1, 4096, 65536, 300_000, MIB))
+            assert os.pread(file.fileno(), length, offset) == model[offset : offset + length]
+            if turn % 100 == 50:
+                model[offset // 2 : offset // 2 + 4096] = data = chance.randbytes(4096)
+                write(disk, offset // 2, data)
+            if turn == 300:
+                host.seal("d")
+
+
 @pytest.mark.parametrize("mode", ["--punch-hole", "--zero-range"])
 def test_trim_hides_lower_layers(host, mode):
     disk = host.attach_disk("d", host.volume(8192, {0: A + A}))

@@ -1,0 +1,82 @@
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.support.guests import count, eventually, sh, start_counter
+
+
+@pytest.fixture
+def bystander(client):
+    """Standbys are kept only while some sandbox runs."""
+    client.collect()
+    with client.start("tiny", timeout=0) as sandbox:
+        yield sandbox
+
+
+def standbys(node):
+    vmms = {one.pid for one in node.processes() if "/machines/" in (one.info["cwd"] or "")}
+    return vmms - {node.machine_pid(info.id) for info in node.client.sandboxes(state="running")}
+
+
+def two_standbys(node):
+    return eventually(lambda: len(found := standbys(node)) == 2 and found)
+
+
+def test_a_repeated_start_takes_a_standby_that_shares_the_templates_memory(node, client, bystander):
+    client.start("tiny").remove()
+    waiting = two_standbys(node)
+    with client.start("tiny") as served:
+        assert node.machine_pid(served.id) in waiting
+        assert sh(served, "echo mine >/f; sync; hostname") == served.id[:12]
+        assert sh(bystander, "ls /f 2>/dev/null; echo none") == "none"
+        mapped = [
+            {
+                one.path
+                for one in psutil.Process(node.machine_pid(sandbox.id)).memory_maps()
+                if "/volumes/" in one.path
+            }
+            for sandbox in (served, bystander)
+        ]
+        assert mapped[0] == mapped[1] != set()
+
+
+def test_a_standby_resumes_whichever_sandbox_comes(node, client, bystander):
+    start_counter(bystander)
+    with bystander.fork(2) as children:
+        for number, child in enumerate(children):
+            sh(child, f"echo {number} >/note; sync; echo 3 >/proc/sys/vm/drop_caches")
+            child.pause()
+            child.resume()
+        client.collect()  # It ends the standbys, so that the next two are for resumes.
+        children[0].pause()
+        children[0].resume()
+        for expected in (1, 2):
+            for number, child in enumerate(children):
+                child.pause()
+                waiting = two_standbys(node)
+                child.resume()
+                assert node.machine_pid(child.id) in waiting
+                assert (sh(child, "cat /note"), count(child)) == (str(number), expected)
+
+
+@pytest.mark.parametrize("victim", ["standbys", "storage"])
+def test_dead_standbys_cost_a_start_nothing(node, client, bystander, victim):
+    client.start("tiny").remove()
+    waiting = two_standbys(node)
+    if victim == "storage":
+        waiting = [one.pid for one in node.processes() if "aenv_cli.runtime.storage" in one.info["cmdline"]]
+    for pid in waiting:
+        os.kill(pid, signal.SIGKILL)
+    if victim == "storage":
+        eventually(lambda: bystander.refresh().state == "crashed")
+    with client.start("tiny") as sandbox:
+        assert sh(sandbox, "echo alive") == "alive"
+
+
+def test_standbys_end_with_the_last_sandbox(node, client, bystander):
+    client.start("tiny").remove()
+    two_standbys(node)
+    bystander.pause()
+    eventually(lambda: not standbys(node) and not node.machines(), 15)
