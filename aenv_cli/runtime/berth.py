@@ -1,6 +1,7 @@
 """What the host lends one machine: a folder, a network link, attachments, cgroups and the VMM's process."""
 
 import asyncio
+import errno
 import logging
 import shutil
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from aenv_cli.runtime.tasks import to_the_end
 from aenv_cli.runtime.vmm import Disk, Machine, MachineSpec, cgroups
 
 log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1
 
 
 def disk_names(machine: str, drives: int) -> list[str]:
@@ -36,7 +39,7 @@ class Berth:
         self.memory_name = f"{name}-memory"
         self._resources = AsyncExitStack()
         self.lease = self._resources.enter_context(host.layers.lease())
-        self._resources.callback(shutil.rmtree, self.folder, ignore_errors=True)
+        self._resources.callback(self._remove_folder)
         self._resources.push_async_callback(host.network.detach, name)
         self._resources.push_async_callback(self._detach_volumes)
 
@@ -68,6 +71,16 @@ class Berth:
             await self.storage.detach(name)
         except AenvError as error:  # A dead storage process holds nothing.
             log.warning("cannot detach %s: %s", name, error)
+
+    def _remove_folder(self) -> None:
+        try:
+            cgroups.remove_cgroups(self.folder)
+            shutil.rmtree(self.folder)
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):  # Even a removal needs a descriptor.
+                asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._remove_folder)
+            elif self.folder.exists():
+                log.warning("cannot remove %s: %s", self.folder, error)
 
     async def close(self) -> None:
         await to_the_end(self._resources.aclose())

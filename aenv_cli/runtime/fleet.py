@@ -61,7 +61,6 @@ class Fleet:
         self._storage_watch: asyncio.Task[object] | None = None
         # The disks that a dead storage process left, until their sandboxes' crashes are recorded.
         self._orphaned: dict[str, Volume] = {}
-        self._ending: dict[asyncio.Task[object], str] = {}
         self._stopped = False
 
     def find(self, reference: str) -> Sandbox:
@@ -126,27 +125,10 @@ class Fleet:
         self.instances[sandbox_id] = instance
         in_background(self._watch(sandbox_id, instance), f"record the crash of sandbox {sandbox_id}")
 
-    async def end_vmm(self, sandbox_id: str) -> None:
-        """Return once a sandbox's VMM is gone. The rest of its machine is cleared away in the background."""
-        if instance := self.instances.pop(sandbox_id, None):
-            ending = in_background(self._end(instance), f"clear away the machine of sandbox {sandbox_id}")
-            self._ending[ending] = sandbox_id
-            ending.add_done_callback(self._ending.pop)
-            await instance.machine.process.kill()
-
     async def retire(self, sandbox_id: str) -> None:
-        """Return once no machine of the sandbox is left."""
-        await self.end_vmm(sandbox_id)
-        await self.cleared(sandbox_id)
-
-    async def cleared(self, sandbox_id: str = "") -> None:
-        """Wait for the machines that are being cleared away: a sandbox's, or all."""
-        if endings := [task for task, owner in self._ending.items() if sandbox_id in ("", owner)]:
-            await asyncio.wait(endings)
-
-    async def _end(self, instance: Instance) -> None:
-        await instance.destroy()
-        self._release_orphans()
+        if instance := self.instances.pop(sandbox_id, None):
+            await instance.destroy()
+            self._release_orphans()
 
     async def _watch(self, sandbox_id: str, instance: Instance) -> None:
         if instance.storage.alive:  # Otherwise it died during the launch, and nobody has ended the machine.
@@ -158,7 +140,7 @@ class Fleet:
     async def _bury(self, sandbox_id: str, instance: Instance) -> None:
         await instance.machine.kill()
         sandbox = self.find(sandbox_id)
-        reason = f"its VMM exited: {last_words(instance.folder)}"
+        reason = f"its VMM exited: {last_words(instance.folder, instance.machine.process.fatal_signal)}"
         try:
             disks = await instance.seal_disks()
         except AenvError as error:
@@ -289,7 +271,6 @@ class Fleet:
 
     async def stop(self) -> None:
         """End the host's services, unless a sandbox still runs on them: the next node adopts it."""
-        await self.cleared()
         async with self._host_lock:
             self._stopped = True
             if self._storage_watch:

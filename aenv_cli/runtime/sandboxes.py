@@ -188,7 +188,7 @@ class Sandboxes:
         with step(f"pause sandbox {sandbox.id}"):
             instance = self._fleet.instances[sandbox.id]
             await instance.capture(commit, sync=sync or not memory, memory=memory, go_on=False)
-            await self._fleet.end_vmm(sandbox.id)
+            await self._fleet.retire(sandbox.id)
 
     @uninterruptible
     async def resume(

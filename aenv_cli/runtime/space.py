@@ -88,9 +88,8 @@ class Space:
     async def collect(self, *, cached_too: bool = False) -> int:
         """Free what nothing refers to, and return the bytes. `cached_too` adds what can be made again."""
         before = sum(row.bytes for row in await self.usage())
-        # Both hold layers, which their leases report on the next turn of the loop.
-        await asyncio.gather(self._spares.clear(), self._fleet.cleared())
-        await asyncio.sleep(0)
+        await self._spares.clear()
+        await asyncio.sleep(0)  # Their leases report on the next turn of the loop.
         table = self._catalog.snapshots
         if cached_too:
             for snapshot in list(table.newest_first(["cached"])):

@@ -170,7 +170,7 @@ class Rig:
         deadline = time.monotonic() + PATIENCE / 2
         while (left := self.leftovers()) and time.monotonic() < deadline:
             time.sleep(0.2)
-        assert not left, self.node.log()[-2000:]
+        assert not left, f"{left}\n{self.node.log()[-2000:]}"
 
     def clear(self) -> None:
         for info in self.client.sandboxes():

@@ -22,6 +22,7 @@ def sandbox(shared_rig, neighbour):
     with shared_rig.start("stamped") as started:
         yield started
     assert shared_rig.node.pid == node
+    shared_rig.client.collect()  # It ends the standbys.
     assert len(shared_rig.processes("vmm")) == 1
 
 
@@ -40,6 +41,12 @@ def test_guest_that_ends_itself_is_shown_as_crashed(sandbox, deed, reason):
     assert reason in sandbox.info.crash_reason
     sandbox.resume()
     assert stamp_of(sandbox) == 7
+
+
+def test_vmm_that_dies_of_a_signal_is_shown_with_it(shared_rig, sandbox):
+    shared_rig.vmm_of(sandbox).kill()
+    eventually(lambda: sandbox.refresh().state == "crashed")
+    assert "signal 9" in sandbox.info.crash_reason
 
 
 def test_guest_that_hangs_can_be_rolled_back(shared_rig, sandbox):

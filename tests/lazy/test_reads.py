@@ -93,7 +93,7 @@ def test_bad_replies_are_fetched_again_or_fail_the_read(pushed, fresh, s3_link):
 
 
 def test_sandboxes_of_one_snapshot_fetch_and_cache_it_once(pushed, fresh, s3_link):
-    node = fresh(block_device="fuse")
+    node = fresh(block_device="fuse", standby_machines=0)
     node.aenv("pull", pushed)
     fetched = []
     for _ in range(2):

@@ -100,7 +100,8 @@ async def limited(
         await asyncio.gather(*moves)
         # A node that hands its machines over ends with this block still open, and they keep their limits.
         if not process.running and (folder / _RECORD).exists():
-            await asyncio.to_thread(remove_cgroups, folder)
+            with suppress(OSError):  # Whoever removes the folder tries again.
+                await asyncio.to_thread(remove_cgroups, folder)
 
 
 def _apply(parents: list[Parent], folder: Path, pid: int, cpus: int, memory_mb: int) -> None:

@@ -79,11 +79,15 @@ def read_log(path: Path, limit: int = CONSOLE_LIMIT) -> bytes:
         return b""
 
 
-def last_words(folder: Path) -> str:
+def last_words(folder: Path, otherwise: str = "") -> str:
     """Return the line of a machine's logs that best says why it ended."""
     console, vmm = (
         read_log(folder / name).decode(errors="replace").splitlines() for name in (CONSOLE_LOG, VMM_LOG)
     )
     complaints = [line for line in vmm if line.strip() and not _HARMLESS.search(line)]
     lines = [line for line in console if _CAUSES.search(line)] or complaints
-    return "".join(filter(str.isprintable, lines[-1])).strip()[:300] if lines else "it left no message"
+    return (
+        "".join(filter(str.isprintable, lines[-1])).strip()[:300]
+        if lines
+        else otherwise or "it left no message"
+    )

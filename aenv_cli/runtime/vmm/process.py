@@ -39,7 +39,8 @@ def start_child(
             return subprocess.Popen(
                 argv,
                 cwd=cwd or folder,
-                env={"PATH": os.environ.get("PATH", os.defpath)},
+                # With an arena for each thread, malloc grows a vCPU's heap a page at a time.
+                env={"PATH": os.environ.get("PATH", os.defpath), "MALLOC_ARENA_MAX": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=log if stdout is None else stdout,
                 stderr=log,
@@ -70,6 +71,12 @@ class VmProcess:
     @property
     def running(self) -> bool:
         return not self._ended.is_set()
+
+    @property
+    def fatal_signal(self) -> str:
+        """What ended the process, if a signal did and this node started it."""
+        status = self._child.returncode if self._child else None
+        return f"it got signal {-status} ({signal.strsignal(-status)})" if status and status < 0 else ""
 
     async def wait(self) -> None:
         await self._ended.wait()

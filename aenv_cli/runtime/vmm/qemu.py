@@ -89,8 +89,7 @@ class Qemu:
             options = [
                 *("-object", f"memory-backend-file,{backend},merge=off"),
                 *("-global", "migration.send-configuration=off"),
-                # The guest's neighbour never changes, and announcing itself would slow its first answer.
-                *("-global", "migration.announce-rounds=0", "-incoming", f"fd:{files.keep(theirs.detach())}"),
+                *("-incoming", f"fd:{files.keep(theirs.detach())}"),
             ]
             with ours:
                 machine = self._launch(spec, files, options)
@@ -122,7 +121,10 @@ class Qemu:
                 "virtserialport,chardev=agent,name=aenv",
             ),
             *("-device", "virtio-balloon-device,free-page-reporting=on"),
-            *(*_netdevs(spec, files), "-device", f"virtio-net-device,netdev=net,mac={GUEST_MAC}"),
+            *_netdevs(spec, files),
+            # A restored guest's neighbour is the same, and announcing itself would slow its first answer.
+            # (With `announce-rounds=0` in place of this, QEMU 7.2 crashes when the guest resets the card.)
+            *("-device", f"virtio-net-device,netdev=net,mac={GUEST_MAC},guest_announce=off"),
         ]
         for index, disk in enumerate(spec.disks):
             argv += _disk_options(f"disk{index}", disk, spec.rates, files)
