@@ -49,13 +49,13 @@ def _checkpoint(rig: Rig, times: Times, megabytes: int) -> None:
             container.run(_COMPUTE)
 
 
-def _save_much(rig: Rig, node: ScratchNode, times: Times, megabytes: int) -> None:
+def _save_much(rig: Rig, node: ScratchNode, times: Times, data: memoryview) -> None:
+    megabytes = len(data) >> 20
     with node.start() as sandbox:
         sandbox.exec(f"mount -o remount,size=90% /dev/shm && {fill_script(_DATA, megabytes)}", check=True)
         settle()
         with timed(times["save"]):
             sandbox.pause()
-        data = memoryview(os.urandom(1 << 20) * megabytes)
         settle()
         with tempfile.TemporaryFile(dir=rig.folder, buffering=0) as file, timed(times["copy"]):
             for start in range(0, len(data), 1 << 20):
@@ -83,12 +83,13 @@ def _measure(rig: Rig, used: int, changed: int, written: int, much: int, large_m
                 with node.start(snapshot) as sandbox:
                     sandbox.exec(script, check=True)
                     _pause_and_resume(sandbox, times, case)
-        for _ in rig.rounds(3):
+        data = memoryview(os.urandom(1 << 20) * much)
+        for _ in rig.rounds(5):
             _full_snapshots(bare, times, used)
             with node.start() as sandbox:
                 sandbox.exec(fill_script(_DATA, used), check=True)
                 _pause_and_resume(sandbox, times, "all")
-            _save_much(rig, node, times, much)
+            _save_much(rig, node, times, data)
             if not obstacle:
                 _checkpoint(rig, times, used)
             with timed(times["compute"]):

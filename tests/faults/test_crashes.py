@@ -10,7 +10,7 @@ import pytest
 from tests.faults.crashes import OPERATIONS, VICTIMS, Story
 from tests.faults.rig import size_from
 
-_LAUNCH = ("after-record", "after-attach", "after-spawn", "after-launch", "after-commit")
+_LAUNCH = ("after-record", "after-attach", "after-spawn", "before-load", "after-launch", "after-commit")
 _CAPTURE = (
     *("before-save", "before-seal", "after-seal", "before-scan", "before-write-memory"),
     *("before-commit", "after-commit"),

@@ -48,8 +48,11 @@ def test_rounds_leave_no_descriptor_file_or_row(rig):
 @pytest.mark.timeout(0)
 def test_memory_descriptors_and_disk_stay_flat(rig):
     rounds = size_from("TEST_ROUNDS", 5000)
-    warm, *_, last = samples = [live_through(rig, rounds // 5) for _ in range(5)]
-    print(*samples, sep="\n")
+    samples = []
+    for _ in range(10):
+        samples.append(live_through(rig, rounds // 10))
+        print(samples[-1], flush=True)
+    warm, last = samples[0], samples[-1]
     assert last[:4] == warm[:4]
     assert last.node_memory < warm.node_memory * 1.15
     assert last.storage_memory < warm.storage_memory * 1.15

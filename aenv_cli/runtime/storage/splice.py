@@ -2,9 +2,8 @@
 
 import fcntl
 import os
-import threading
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from aenv_cli.overlaybd.chain import Piece
 
@@ -13,18 +12,22 @@ LEAST_BYTES = 64 << 10
 # What Linux gives any user. A reply's header takes a page of it, and each piece may begin inside one.
 _PIPE_BYTES = 1 << 20
 MOST_BYTES = _PIPE_BYTES // 2
+_MOST_PIPES = 8
 
 
 class Splicer:
-    """Threads may share it. Each borrows a pipe, and there are never more pipes than CPUs."""
+    """Threads may share it. One that finds no free pipe copies its reply."""
 
     def __init__(self) -> None:
         self._idle: list[tuple[int, int]] = []
-        self._allowance = threading.Semaphore(os.cpu_count() or 1)
+        for _ in range(min(_MOST_PIPES, os.cpu_count() or 1)):
+            self._add_pipe()
 
     def send(self, fuse: int, header: bytes, pieces: Sequence[Piece]) -> bool:
         """Return False if nothing was sent, and the reply must be copied after all."""
-        if not (pipe := self._borrow()):
+        try:
+            pipe = self._idle.pop()
+        except IndexError:
             return False
         try:
             total = os.write(pipe[1], header)
@@ -36,30 +39,20 @@ class Splicer:
                 total += length
             os.splice(pipe[0], fuse, total)
         except OSError:
-            self._drop(pipe)  # It may still hold a part of the reply.
+            _close(pipe)  # It may still hold a part of the reply.
+            self._add_pipe()
             return False
         self._idle.append(pipe)
         return True
 
-    def _borrow(self) -> tuple[int, int] | None:
-        with suppress(IndexError):
-            return self._idle.pop()
-        if not self._allowance.acquire(blocking=False):
-            return None
-        try:
-            pipe = os.pipe2(os.O_CLOEXEC)
-        except OSError:
-            self._allowance.release()
-            return None
-        try:
+    def _add_pipe(self) -> None:
+        with suppress(OSError), ExitStack() as undo:
+            undo.callback(_close, pipe := os.pipe())
             fcntl.fcntl(pipe[1], fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        except OSError:  # The user's pipes are over their limit. The allowance is not given back.
-            for fd in pipe:
-                os.close(fd)
-            return None
-        return pipe
+            undo.pop_all()
+            self._idle.append(pipe)
 
-    def _drop(self, pipe: tuple[int, int]) -> None:
-        for fd in pipe:
-            os.close(fd)
-        self._allowance.release()
+
+def _close(pipe: tuple[int, int]) -> None:
+    for fd in pipe:
+        os.close(fd)

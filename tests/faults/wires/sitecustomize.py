@@ -16,6 +16,7 @@ NODE = {
     "convert": "registry.convert.disks:run_worker",
     "attach": "runtime.storage.client:Storage.attach_disk",
     "spawn": "runtime.vmm.process:VmProcess.__init__",
+    "load": "runtime.vmm.qemu:QemuMachine.load",
     "launch": "runtime.instance:Instance._launch",
     "save": "runtime.instance:Instance._save",
     "scan": "runtime.vmm.qemu:written_pages",
