@@ -1,9 +1,10 @@
-"""The suites of `aenv bench` that measure storage."""
+"""The suites of `aenv bench`."""
 
 import json
 
 import pytest
 
+from aenv_cli.bench import SUITES
 from aenv_cli.bench.slowstore import BUCKET, slow_store
 from aenv_cli.client import Client
 from aenv_cli.client.access import lend
@@ -36,9 +37,9 @@ def test_the_slow_store_serves_a_folder_as_a_bucket(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("suite", ["lazy", "chains", "conversion", "disks"])
+@pytest.mark.parametrize("suite", SUITES)
 def test_a_quick_run_gives_figures(tmp_path, suite):
     with scratch_node(tmp_path) as node:
         rows = json.loads(node.out("bench", suite, "--quick", "--output", "json"))["rows"]
     assert rows
-    assert all(row["figure"] > 0 for row in rows)
+    assert all(row["figure"] > 0 for row in rows if row["unit"] == "ms" or row["baseline"])

@@ -78,6 +78,9 @@ class Qemu:
                 *("-object", f"memory-backend-ram,id=ram,size={spec.memory_mb}M,reserve=off,merge=off"),
                 *("-kernel", files.path(image.kernel), "-initrd", files.path(image.initramfs)),
                 *("-append", arguments),
+                # A restored guest's neighbour is the same, and announcing itself would slow its first answer.
+                # With `announce-rounds=0` at the restore, QEMU 7.2 crashes when the guest resets the card.
+                *("-global", "virtio-net-device.guest_announce=off"),
             ]
             return self._launch(spec, files, options)
 
@@ -100,6 +103,7 @@ class Qemu:
         return QemuMachine(folder, process)
 
     def _launch(self, spec: MachineSpec, files: "_Inherited", options: list[str]) -> "QemuMachine":
+        """Snapshots hold the state of these devices: keep their order, and drop a feature at boot only."""
         argv = [
             *(self._program, "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"),
             *("-sandbox", _SECCOMP),
@@ -121,10 +125,7 @@ class Qemu:
                 "virtserialport,chardev=agent,name=aenv",
             ),
             *("-device", "virtio-balloon-device,free-page-reporting=on"),
-            *_netdevs(spec, files),
-            # A restored guest's neighbour is the same, and announcing itself would slow its first answer.
-            # (With `announce-rounds=0` in place of this, QEMU 7.2 crashes when the guest resets the card.)
-            *("-device", f"virtio-net-device,netdev=net,mac={GUEST_MAC},guest_announce=off"),
+            *(*_netdevs(spec, files), "-device", f"virtio-net-device,netdev=net,mac={GUEST_MAC}"),
         ]
         for index, disk in enumerate(spec.disks):
             argv += _disk_options(f"disk{index}", disk, spec.rates, files)
