@@ -101,16 +101,12 @@ class Instance:
                 return instance
             except BaseException as error:
                 console = instance._console_tail()
-                # It may have been killed while it waited, too recently for anyone to know.
-                standby_died = standby and not standby.is_alive
                 await instance.destroy()
                 if console:
                     log.warning("a machine did not start, and its console ends with: %s", console)
-                if not isinstance(error, AenvError):
+                if not (retries and isinstance(error, AenvError) and "Kernel panic" in console):
                     raise
-                if not standby_died and not (retries and "Kernel panic" in console):
-                    raise
-                standby, retries = None, max(0, retries - 1)
+                standby, retries = None, retries - 1
 
     def _console_tail(self) -> str:
         try:

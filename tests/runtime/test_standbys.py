@@ -69,6 +69,7 @@ def test_dead_standbys_cost_a_start_nothing(node, client, bystander, victim):
         waiting = [one.pid for one in node.processes() if "aenv_cli.runtime.storage" in one.info["cmdline"]]
     for pid in waiting:
         os.kill(pid, signal.SIGKILL)
+    eventually(lambda: not any(map(psutil.pid_exists, waiting)))
     if victim == "storage":
         eventually(lambda: bystander.refresh().state == "crashed")
     with client.start("tiny") as sandbox:
