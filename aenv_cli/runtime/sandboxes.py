@@ -13,7 +13,7 @@ from aenv_cli.runtime.activity import Activity
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.deadlines import deadline_in
 from aenv_cli.runtime.expiry import Expiry
-from aenv_cli.runtime.fleet import Fleet, hostname_of
+from aenv_cli.runtime.fleet import Fleet
 from aenv_cli.runtime.guest import Guest
 from aenv_cli.runtime.instance import Capture, Instance
 from aenv_cli.runtime.janitor import Janitor
@@ -113,14 +113,7 @@ class Sandboxes:
             # Read again, because its layers may have been merged while we waited.
             snapshot = self._snapshots.get(snapshot.id)
             manifest = snapshot.manifest
-            instance = await self.spares.launch(
-                host,
-                snapshot,
-                hostname=hostname_of(sandbox.id),
-                egress=sandbox.options.egress,
-                label=label,
-                shared=snapshot.kind != "internal" or snapshot.sandbox_id != sandbox.id,
-            )
+            instance = await self.spares.launch(host, snapshot, sandbox, label)
             former = self._fleet.instances.get(sandbox.id)
             try:
                 running = sandbox.but(

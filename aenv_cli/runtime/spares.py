@@ -7,12 +7,12 @@ from contextlib import suppress
 from functools import partial
 
 from aenv_cli.errors import AenvError
-from aenv_cli.runtime.fleet import Fleet
+from aenv_cli.runtime.fleet import Fleet, hostname_of
 from aenv_cli.runtime.guest import Guest
 from aenv_cli.runtime.host import Host
 from aenv_cli.runtime.instance import Instance
 from aenv_cli.runtime.network import EgressRules
-from aenv_cli.runtime.records import Snapshot
+from aenv_cli.runtime.records import Sandbox, Snapshot
 from aenv_cli.runtime.standby import Shape, Standby
 from aenv_cli.runtime.stocks import Stocks
 from aenv_cli.runtime.tasks import in_background
@@ -34,17 +34,17 @@ class Spares:
         self._closed = False
         fleet.listeners.append(lambda *_: self._watch_for_quiet())
 
-    async def launch(
-        self, host: Host, snapshot: Snapshot, *, hostname: str, egress: EgressRules, label: str, shared: bool
-    ) -> Instance:
-        """`shared` says that other sandboxes may start from this snapshot too."""
+    async def launch(self, host: Host, snapshot: Snapshot, sandbox: Sandbox, label: str) -> Instance:
+        hostname, egress = hostname_of(sandbox.id), sandbox.options.egress
         if instance := await self._take_ready(host, snapshot, hostname, egress):
             return instance
         launch = partial(
             Instance.launch, host, snapshot.manifest, hostname=hostname, egress=egress, label=label
         )
-        shape = Shape.of(snapshot.manifest, egress, shared=shared)
-        if not shape or not host.settings.standby_machines:
+        shape = Shape.of(snapshot.manifest, egress, shared=snapshot.kind != "internal")
+        # A fork's children come all at once, and nobody starts from their snapshot afterwards.
+        is_fork = snapshot.kind == "internal" and snapshot.sandbox_id != sandbox.id
+        if not shape or is_fork or not host.settings.standby_machines:
             return await launch()
         while (standby := self._standbys.take(shape)) and not standby.is_alive:
             await standby.destroy()

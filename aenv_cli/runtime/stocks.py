@@ -4,10 +4,9 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from aenv_cli.runtime.tasks import in_background, to_the_end
+from aenv_cli.runtime.tasks import in_background, step
 
 KIND_LIMIT = 8
 # Lets the caller that was just served have its answer before the refill takes the event loop.
@@ -21,17 +20,40 @@ class Item(Protocol):
 T = TypeVar("T", bound=Item)
 
 
-@dataclass
 class _Stock(Generic[T]):
-    ready: deque[T] = field(default_factory=deque)
-    wanted: asyncio.Event = field(default_factory=asyncio.Event)
+    def __init__(self, count: int, make: Callable[[], Awaitable[T]], keep_seconds: float) -> None:
+        self.ready: deque[T] = deque()
+        self.is_open = True
+        self.wanted = asyncio.Event()
+        self.keeper = in_background(self._keep(count, make, keep_seconds), "keep spare machines")
+
+    async def _keep(self, count: int, make: Callable[[], Awaitable[T]], keep_seconds: float) -> None:
+        try:
+            with suppress(TimeoutError):
+                while self.is_open:
+                    async with asyncio.timeout(keep_seconds):
+                        await self.wanted.wait()
+                    self.wanted.clear()
+                    await asyncio.sleep(_REFILL_DELAY)
+                    while self.is_open and len(self.ready) < count:
+                        with step("start a spare machine"):
+                            self.ready.append(await make())
+        finally:
+            self.is_open = False
+            while self.ready:
+                await self.ready.pop().destroy()
+
+    def close(self) -> None:
+        self.is_open = False
+        self.wanted.set()
 
 
 class Stocks(Generic[T]):
     def __init__(self, keep_seconds: float) -> None:
         self._keep_seconds = keep_seconds
+        # The kind that was wanted longest ago comes first.
         self._stocks: dict[Hashable, _Stock[T]] = {}
-        self._keepers: dict[asyncio.Task[object], _Stock[T]] = {}
+        self._keepers: set[asyncio.Task[object]] = set()
 
     def take(self, kind: Hashable) -> T | None:
         stock = self._stocks.get(kind)
@@ -39,40 +61,18 @@ class Stocks(Generic[T]):
 
     def fill(self, kind: Hashable, count: int, make: Callable[[], Awaitable[T]]) -> None:
         """Have `count` of a kind made in the background, and kept until nobody has asked for a while."""
-        if kind not in self._stocks and len(self._stocks) < KIND_LIMIT:
-            self._stocks[kind] = stock = _Stock[T]()
-            keeper = in_background(self._keep(kind, stock, count, make), "start a machine ahead of need")
-            self._keepers[keeper] = stock
-            keeper.add_done_callback(self._keepers.pop)
-        if kind in self._stocks:
-            self._stocks[kind].wanted.set()
-
-    async def _keep(
-        self, kind: Hashable, stock: _Stock[T], count: int, make: Callable[[], Awaitable[T]]
-    ) -> None:
-        async def add_one() -> None:
-            stock.ready.append(await make())
-
-        try:
-            with suppress(TimeoutError):
-                while True:
-                    async with asyncio.timeout(self._keep_seconds):
-                        await stock.wanted.wait()
-                    stock.wanted.clear()
-                    await asyncio.sleep(_REFILL_DELAY)
-                    while len(stock.ready) < count:
-                        await to_the_end(add_one())
-        finally:
-            if self._stocks.get(kind) is stock:
-                del self._stocks[kind]
-            while stock.ready:
-                await stock.ready.pop().destroy()
+        stock = self._stocks.pop(kind, None)
+        if not stock or not stock.is_open:
+            stock = _Stock(count, make, self._keep_seconds)
+            self._keepers.add(stock.keeper)
+            stock.keeper.add_done_callback(self._keepers.discard)
+        self._stocks[kind] = stock
+        stock.wanted.set()
+        if len(self._stocks) > KIND_LIMIT:
+            self._stocks.pop(next(iter(self._stocks))).close()
 
     async def clear(self) -> None:
-        # One that is no longer listed is emptying its stock, and must not be interrupted.
-        listed, self._stocks = {id(stock) for stock in self._stocks.values()}, {}
-        for keeper, stock in self._keepers.items():
-            if id(stock) in listed:
-                keeper.cancel()
+        while self._stocks:
+            self._stocks.popitem()[1].close()
         if self._keepers:
-            await asyncio.wait(list(self._keepers))
+            await asyncio.wait(self._keepers.copy())
