@@ -1,4 +1,4 @@
-"""An etcd of one member, on scratch data."""
+"""A member of etcd on scratch data: the only one, unless it is given others."""
 
 import shutil
 import socket
@@ -28,18 +28,26 @@ class ScratchEtcd:
             raise MissingDependency("etcd is not installed", hint="`sudo apt-get install etcd-server`")
         folder.mkdir(parents=True, exist_ok=True)
         self.url, peer = f"{scheme}://{host}:{_free_port()}", f"http://127.0.0.1:{_free_port()}"
+        self._name, self._peer = folder.name, peer
+        self._members = [self]
         self._log, self._database = folder / "log", folder / "data/member/snap/db"
         self._argv = [
-            *(program, f"--data-dir={folder / 'data'}", f"--initial-cluster=default={peer}"),
+            *(program, f"--data-dir={folder / 'data'}", f"--name={self._name}"),
             *(f"--listen-client-urls={self.url}", f"--advertise-client-urls={self.url}"),
             *(f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}", *options),
         ]
         self._process: subprocess.Popen[bytes] | None = None
 
+    def belong_to(self, members: Sequence[Self]) -> None:
+        """Their folders' names must differ. Start them at once, since each waits for a quorum."""
+        self._members = [*members]
+
     def start(self) -> None:
+        peers = ",".join(f"{member._name}={member._peer}" for member in self._members)
+        argv = [*self._argv, f"--initial-cluster={peers}"]
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                self._argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )
         deadline = time.monotonic() + _START_SECONDS
         while not any(words in self._log.read_bytes() for words in (b"serving client", b"serving insecure")):
@@ -55,6 +63,10 @@ class ScratchEtcd:
     @property
     def database_bytes(self) -> int:
         return self._database.stat().st_blocks * 512
+
+    def send_signal(self, number: int) -> None:
+        assert self._process
+        self._process.send_signal(number)
 
     def kill(self) -> None:
         if self._process:

@@ -75,8 +75,8 @@ class Etcd:
         self._prefix = settings.etcd_prefix.rstrip("/") + "/"
         self._login = {"name": settings.etcd_user, "password": settings.etcd_password}
         self._token = ""
-        # Short enough for a second endpoint to be tried before a lease is in danger.
-        self._timeout = min(5.0, settings.lease_seconds / 3)
+        # A leader that hangs costs two of these, through a follower and then itself, within one permit.
+        self._timeout = min(5.0, settings.lease_seconds / (5 if len(self._urls) > 1 else 3))
         # httpx's own queue for a connection costs time quadratic in its length.
         self._turns = asyncio.Semaphore(_CONNECTIONS)
         tls = tls_context(settings.etcd_ca, settings.etcd_cert, settings.etcd_key)

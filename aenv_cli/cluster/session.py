@@ -69,8 +69,9 @@ class Session:
         await self._etcd.commit(self._described(), only_if=[self.is_current])
 
     async def _renew(self) -> bool:
-        began, term = clock(), self.term
+        term = self.term
         await self._etcd.keep_alive(self.lease)
+        began = clock()
         # A deposed leader of etcd still renews leases, but it cannot answer this.
         item = await self._etcd.get(self._key)
         is_held = item is not None and item.revision == term == self.term

@@ -1,10 +1,11 @@
-"""A real etcd, open or with TLS and a user who may use one prefix."""
+"""A real etcd: of three members, or with TLS and a user who may use one prefix."""
 
 import base64
 import shutil
 import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
@@ -14,6 +15,24 @@ from aenv_cli.bench.etcd import ScratchEtcd
 from tests.support.servers import PASSWORD, USERNAME, Certificate
 
 needs_etcd = pytest.mark.skipif(not shutil.which("etcd"), reason="etcd is not installed")
+
+
+@contextmanager
+def three_members(folder: Path) -> Iterator[list[ScratchEtcd]]:
+    """The leader comes first."""
+    members = [ScratchEtcd(folder / name) for name in ("first", "second", "third")]
+    with ExitStack() as stack:
+        for member in members:
+            member.belong_to(members)
+            stack.callback(member.kill)
+        with ThreadPoolExecutor(len(members)) as pool:
+            list(pool.map(ScratchEtcd.start, members))
+        yield sorted(members, key=_is_follower)
+
+
+def _is_follower(member: ScratchEtcd) -> bool:
+    status = httpx.post(f"{member.url}/v3/maintenance/status", json={}, trust_env=False, timeout=60).json()
+    return status["leader"] != status["header"]["member_id"]
 
 
 @contextmanager
