@@ -7,6 +7,7 @@ import asyncio
 import hashlib
 import json
 import shutil
+import subprocess
 import sys
 import tarfile
 import tempfile
@@ -30,6 +31,17 @@ from aenv_cli.runtime.storage.recovery import DiskRecord, own_workspace
 from tests.support.oci import digest_of, tar_of
 
 _SIZE = 16 << 20
+
+
+def archives_in(folder: str = "") -> list[Path]:
+    """List the kept archives, oldest first."""
+    found = (Path(__file__).with_name("data") / folder).glob("*.tar.xz")
+    return sorted(found, key=lambda path: int(path.name.removesuffix(".tar.xz")))
+
+
+def unpack(archive: Path, folder: Path) -> Home:
+    subprocess.run(["tar", "-x", "--no-same-owner", "-f", archive, "-C", folder], check=True)
+    return Home.at(folder / "home")
 
 
 def digests(manifest: Manifest, home: Home) -> list[str]:
@@ -83,7 +95,7 @@ def _leave_writable_layer(home: Home, disk: Volume) -> None:
         top.close()
 
 
-def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+def anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
     member.uid = member.gid = member.mtime = 0
     member.uname = member.gname = ""
     return None if member.name.endswith(("-reserve", ".lock")) else member
@@ -105,7 +117,7 @@ def make(archive: Path) -> None:
         (scratch / "digests.json").write_text(json.dumps(digests(saved, home)))
         with tarfile.open(archive, "x:xz") as tar:
             for name in ("home", "store", "digests.json"):
-                tar.add(scratch / name, name, filter=_anonymous)
+                tar.add(scratch / name, name, filter=anonymous)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import asyncio
 import json
 import re
 import sqlite3
-import subprocess
 from contextlib import closing
 from pathlib import Path
 
@@ -18,14 +17,9 @@ from aenv_cli.runtime.fsck import check_home
 from aenv_cli.runtime.network import EgressRules
 from aenv_cli.runtime.node import Node
 from aenv_cli.runtime.storage import open_chain, recover_disks
-from tests.formats.make import digests
+from tests.formats.make import archives_in, digests, unpack
 
-ARCHIVES = sorted(Path(__file__).with_name("data").glob("*.tar.xz"), key=lambda path: int(path.name[:-7]))
-
-
-def unpack(archive: Path, folder: Path) -> Home:
-    subprocess.run(["tar", "-x", "--no-same-owner", "-f", archive, "-C", folder], check=True)
-    return Home.at(folder / "home")
+ARCHIVES = archives_in()
 
 
 def with_node(home: Home, act):

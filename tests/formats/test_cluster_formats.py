@@ -1,0 +1,53 @@
+"""A new node joins the cluster that each earlier version left in etcd and in its store."""
+
+import asyncio
+import json
+
+import pytest
+
+from aenv_cli.bench.etcd import ScratchEtcd
+from aenv_cli.cluster.cluster import Cluster
+from aenv_cli.cluster.etcd import Etcd
+from aenv_cli.cluster.moves import Take
+from aenv_cli.runtime.network import EgressRules
+from aenv_cli.runtime.node import Node
+from tests.formats.make import archives_in, digests, unpack
+from tests.formats.make_cluster import FOLDER, settings_for
+from tests.support.etcd import needs_etcd
+
+
+@needs_etcd
+@pytest.mark.parametrize("archive", archives_in("cluster"), ids=lambda path: path.name)
+def test_earlier_cluster_is_taken_over(archive, tmp_path):
+    home = unpack(archive, tmp_path)
+    keys = json.loads((tmp_path / "etcd.json").read_text())
+
+    async def main(settings):
+        etcd = Etcd(settings)
+        await etcd.commit([etcd.put(key, text.replace(FOLDER, str(tmp_path))) for key, text in keys.items()])
+        await etcd.close()
+        async with Node.open(home, settings) as node, Cluster.join(node, "http://new.example") as cluster:
+            await cluster.library.refresh()
+            base, saved = node.snapshots.find("base"), node.snapshots.find("saved")
+            assert (base.kind, saved.kind) == ("template", "snapshot")
+            assert node.catalog.builds.latest("base").snapshot_id == base.id
+            found = await cluster.directory.find("box")
+            for way in (True, False):
+                listed, _ = await cluster.directory.page(lambda _: True, 10, newest_first=way, past=None)
+                assert [one.id for one in listed] == [found.id]
+            assert await cluster.directory.owned_by(found.entry.node) == [found]
+
+            dead_at = cluster.roster.seats[found.entry.node].revision
+            await cluster.moves.take(Take(sandbox_id=found.id, revision=found.revision, dead_at=dead_at))
+            box = node.fleet.find("box")
+            assert (box.state, box.snapshot_id, box.recovery) == ("paused", saved.id, "")
+            # An entry leaves its defaults out, so they are part of the format.
+            assert (box.options.timeout, box.options.on_timeout) == (300, "pause")
+            assert (box.options.metadata, box.options.egress) == (
+                {"run": "1"},
+                EgressRules.parse(internet=False),
+            )
+            assert digests(saved.manifest, home) == json.loads((tmp_path / "digests.json").read_text())
+
+    with ScratchEtcd(tmp_path / "etcd") as server:
+        asyncio.run(main(settings_for(server, tmp_path)))
