@@ -1,6 +1,7 @@
 """What a VMM gets from a disk through FUSE and, where the host has it, ublk, against a plain file."""
 
 import asyncio
+import itertools
 import mmap
 import os
 import random
@@ -86,19 +87,19 @@ async def _measure(rig: Rig, home: Home, kinds: Sequence[BlockDeviceKind]) -> Sa
     storage = await start_storage(home, rig.settings)
     try:
         await storage.prefetch(volume, [])
-        for _ in rig.rounds(7):
-            for kind in kinds:
-                storage.block_device = kind
-                with timed(samples["attach", kind]):
-                    disk = await storage.attach_disk("disk", volume)
-                for load in _LOADS:
-                    samples[load.name, kind].append(load.rate(disk, size))
-                await storage.detach("disk")
-            for load in _LOADS:
-                samples[load.name, "file"].append(load.rate(plain, size))
-            with idle_server(home.root / "idle", size) as idle:
-                for load in _READS:
-                    samples[load.name, "idle"].append(load.rate(idle, size))
+        with idle_server(home.root / "idle", size) as idle:
+            for _ in rig.rounds(15):
+                files = {"idle": idle, "file": plain}
+                for kind in kinds:
+                    storage.block_device = kind
+                    with timed(samples["attach", kind]):
+                        files[kind] = await storage.attach_disk(kind, volume)
+                # One load on all of them before the next, since a host's speed drifts within seconds.
+                for load, (name, path) in itertools.product(_LOADS, files.items()):
+                    if name != "idle" or load in _READS:
+                        samples[load.name, name].append(load.rate(path, size))
+                for kind in kinds:
+                    await storage.detach(kind)
     finally:
         await storage.stop()
     return samples
