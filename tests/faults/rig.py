@@ -107,7 +107,8 @@ class Rig:
 
         def watch() -> bool:
             if is_reached := listener in select.select([listener, called_off], [], [], PATIENCE)[0]:
-                with listener.accept()[0]:
+                # Closing the listener lets go of other threads that have met the wire at the same moment.
+                with listener, listener.accept()[0]:
                     path.unlink()
                     act()
             return is_reached
