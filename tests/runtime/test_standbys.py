@@ -1,9 +1,12 @@
 import os
 import signal
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
 
+from aenv_cli.runtime.vmm.process import VMM_LOG
 from tests.support.guests import count, eventually, sh, start_counter
 
 
@@ -16,8 +19,21 @@ def bystander(client):
 
 
 def standbys(node):
-    vmms = {one.pid for one in node.processes() if "/machines/" in (one.info["cwd"] or "")}
+    vmms = set()
+    for child in psutil.Process(node.pid).children():
+        with suppress(OSError):  # A jail hides a VMM's folder, but not its log.
+            if os.readlink(f"/proc/{child.pid}/fd/2").endswith(VMM_LOG):
+                vmms.add(child.pid)
     return vmms - {node.machine_pid(info.id) for info in node.client.sandboxes(state="running")}
+
+
+def memory_files(pid):
+    """The inodes of the storage process's files that a VMM maps."""
+    mounts = map(str.split, Path("/proc/self/mountinfo").read_text().splitlines())
+    ours = {"{:02x}:{:02x}".format(*map(int, row[2].split(":"))) for row in mounts if "fuse.aenv" in row}
+    family = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+    rows = [line.split() for one in family for line in Path(f"/proc/{one}/maps").read_text().splitlines()]
+    return {row[4] for row in rows if row[3] in ours}
 
 
 def two_standbys(node):
@@ -31,14 +47,7 @@ def test_a_repeated_start_takes_a_standby_that_shares_the_templates_memory(node,
         assert node.machine_pid(served.id) in waiting
         assert sh(served, "echo mine >/f; sync; hostname") == served.id[:12]
         assert sh(bystander, "ls /f 2>/dev/null; echo none") == "none"
-        mapped = [
-            {
-                one.path
-                for one in psutil.Process(node.machine_pid(sandbox.id)).memory_maps()
-                if "/volumes/" in one.path
-            }
-            for sandbox in (served, bystander)
-        ]
+        mapped = [memory_files(node.machine_pid(sandbox.id)) for sandbox in (served, bystander)]
         assert mapped[0] == mapped[1] != set()
 
 
