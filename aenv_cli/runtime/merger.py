@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 DEPTH = 8
 WASTE_BYTES = 16 << 20
 _WIDEST = 256
+# Layers with this many users are left to gc. Counting them after every pause would slow a node as it fills.
+CROWD = 64
 
 
 def choose_top(sizes: Sequence[int], live: int) -> int:
@@ -49,12 +51,19 @@ class Merger:
         self._layers = layers
         self._fleet = fleet
         self.spares_stored = True
-        self._waiting: dict[str, None] = {}
+        # For each snapshot, whether to look at its crowded layers too.
+        self._waiting: dict[str, bool] = {}
         self._worker: asyncio.Task[object] | None = None
         janitor.on_settled.append(self.consider)
 
-    def consider(self, snapshots: Iterable[str]) -> None:
-        self._waiting.update(dict.fromkeys(snapshots))
+    def consider_all(self) -> None:
+        table = self._catalog.snapshots
+        self.consider(snapshot.id for snapshot in table.newest_first(["snapshot", "internal"]))
+        self.consider(table.one_user_of_each_layer(least_users=CROWD), crowded_too=True)
+
+    def consider(self, snapshots: Iterable[str], *, crowded_too: bool = False) -> None:
+        for snapshot_id in snapshots:
+            self._waiting[snapshot_id] = crowded_too or self._waiting.get(snapshot_id, False)
         if self._waiting and (self._worker is None or self._worker.done()):
             self._worker = in_background(self._work(), "merge layers")
 
@@ -71,30 +80,32 @@ class Merger:
     async def _work(self) -> None:
         while self._waiting:
             snapshot_id = next(iter(self._waiting))
-            del self._waiting[snapshot_id]
+            crowded_too = self._waiting.pop(snapshot_id)
             try:
                 with step(f"merge the layers of snapshot {snapshot_id}"):
-                    await self._merge_all(snapshot_id)
+                    await self._merge_all(snapshot_id, crowded_too)
             except AenvError as error:  # The chain is as it was, and others still want merging.
                 log.warning("%s", error)
+            await asyncio.sleep(0)  # A snapshot with nothing to merge never yields, and gc brings thousands.
 
-    async def _merge_all(self, snapshot_id: str) -> None:
+    async def _merge_all(self, snapshot_id: str, crowded_too: bool) -> None:
         if not (snapshot := self._catalog.snapshots.get(snapshot_id)):
             return
         with self._layers.lease() as lease:
             lease.hold_all(snapshot.manifest.layers)
             for volume in snapshot.manifest.volumes:
-                for run in self._runs(volume):
+                for run in self._runs(volume, None if crowded_too else CROWD):
                     lease.hold(merged := str(uuid.uuid4()))
                     if top := await in_thread(partial(self._write, volume, run, merged)):
                         self._swap(top, merged)
                         # The result may be worth merging with what lies below it.
-                        self._waiting.update(dict.fromkeys(self._catalog.snapshots.using_layer(merged)[:1]))
+                        users = self._catalog.snapshots.using_layer(merged)
+                        self.consider(users[:1], crowded_too=crowded_too)
 
-    def _runs(self, volume: Volume) -> list[Run]:
+    def _runs(self, volume: Volume, crowd: int | None) -> list[Run]:
         """Find the runs inside which no snapshot ends or branches off: merging one doubles nothing."""
-        groups = itertools.groupby(volume.layers, self._catalog.snapshots.count_users)
-        runs = [tuple(layers) for _, layers in groups]
+        groups = itertools.groupby(volume.layers, partial(self._catalog.snapshots.count_users, up_to=crowd))
+        runs = [tuple(layers) for users, layers in groups if users != crowd]
         # A layer that an image or a store has is shared, and worth more as it is.
         own = [
             tuple(layers)[-_WIDEST:]

@@ -98,7 +98,7 @@ class Space:
         await self._janitor.flush()
         # After the first round, which makes the room that the storage process needs to start on a full disk.
         host = await self._fleet.host()
-        self._merger.consider(snapshot.id for snapshot in table.newest_first(["snapshot", "internal"]))
+        self._merger.consider_all()
         await self._merger.settle()
         await asyncio.sleep(0)  # The merger's leases report on the next turn of the loop.
         await self._janitor.flush()

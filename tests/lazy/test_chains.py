@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 
-from aenv_cli.runtime.merger import DEPTH, WASTE_BYTES, choose_top
+from aenv_cli.runtime.merger import CROWD, DEPTH, WASTE_BYTES, choose_top
 from tests.lazy.conftest import MB, at_full_size, bytes_in, local_bytes, manifest_of
 from tests.support.guests import count, eventually, fill, sh, start_counter
 from tests.support.node import scratch_node
@@ -125,6 +125,24 @@ def test_removed_snapshots_are_merged_away_under_a_new_node(node):
         with node.client.start(kept) as earlier:
             assert from_disk(earlier, "cat /file /dev/shm/file").split() == ["3", "3"]
         node.client.remove_snapshot(kept)
+
+
+def test_gc_merges_layers_that_a_crowd_of_snapshots_shares(node):
+    with node.client.start("tiny", timeout=0) as sandbox:
+        earlier = []
+        for number in range(DEPTH):
+            sh(sandbox, f"echo {number} >/file")
+            earlier.append(sandbox.snapshot())
+        sandbox.pause()
+        crowd = [sandbox.snapshot() for _ in range(CROWD)]
+        for snapshot in earlier:
+            node.client.remove_snapshot(snapshot)
+        node.aenv("gc")
+        assert max(map(len, own_layers(node, sandbox))) < DEPTH
+        with node.client.start(crowd[0]) as copy:
+            assert from_disk(copy, "cat /file") == str(DEPTH - 1)
+        for snapshot in crowd:
+            node.client.remove_snapshot(snapshot)
 
 
 def test_an_emulated_kernel_does_without_cmpxchg16b(node):

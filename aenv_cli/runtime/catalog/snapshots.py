@@ -195,10 +195,13 @@ class SnapshotTable:
     def using_layer(self, layer: str) -> list[str]:
         return self._column("SELECT snapshot FROM snapshot_layers WHERE layer = ?", layer)
 
-    def count_users(self, layer: str) -> int:
-        return int(
-            self._db.execute("SELECT count(*) FROM snapshot_layers WHERE layer = ?", (layer,)).fetchone()[0]
-        )
+    def count_users(self, layer: str, *, up_to: int | None = None) -> int:
+        query = "SELECT count(*) FROM (SELECT 1 FROM snapshot_layers WHERE layer = ? LIMIT ?)"
+        return int(self._db.execute(query, (layer, -1 if up_to is None else up_to)).fetchone()[0])
+
+    def one_user_of_each_layer(self, *, least_users: int) -> list[str]:
+        query = "SELECT DISTINCT min(snapshot) FROM snapshot_layers GROUP BY layer HAVING count(*) >= ?"
+        return self._column(query, least_users)
 
     def template_has(self, layer: str) -> bool:
         users = "snapshot_layers JOIN snapshots ON id = snapshot WHERE layer = ?"
