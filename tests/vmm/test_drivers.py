@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from aenv_cli.errors import AenvError
-from aenv_cli.runtime.vmm import Rates, choose_vmm
+from aenv_cli.runtime.vmm import Rates, choose_vmm, qemu_state
 from aenv_cli.runtime.vmm.console import CONSOLE_LIMIT, CONSOLE_LOG, last_words, read_log
 from aenv_cli.runtime.vmm.firecracker.machine import CONSOLE_PIPE
 from tests.vmm.rig import Saved, copy_sparse, first_snapshot, restored, status_of, until
@@ -101,8 +101,15 @@ def test_a_panic_ends_the_vmm_and_is_named(run, vmm, first, tmp_path):
     run(scenario())
 
 
+def test_device_state_is_small_enough_to_keep_in_every_manifest(first):
+    assert (first.folder / "state").stat().st_size < 64 << 10
+
+
 def test_damaged_device_state_is_an_error(run, vmm, first, tmp_path):
-    (tmp_path / "state").write_bytes((first.folder / "state").read_bytes()[:3000])
+    state = (first.folder / "state").read_bytes()
+    if vmm.platform.vmm == "qemu":
+        state = qemu_state.unpack(state)  # Or the damage would be noticed before QEMU sees it.
+    (tmp_path / "state").write_bytes(state[:3000])
     for name in ("disk", "memory"):
         (tmp_path / name).symlink_to(first.folder / name)
 

@@ -18,7 +18,7 @@ from aenv_cli.overlaybd import Chain, Layer, LayerWriter
 from aenv_cli.registry.manifest import Platform
 from aenv_cli.runtime.boot import BootImage
 from aenv_cli.runtime.network import GUEST_MAC, USER_NETDEV_OPTIONS
-from aenv_cli.runtime.vmm import host
+from aenv_cli.runtime.vmm import host, qemu_state
 from aenv_cli.runtime.vmm.base import KERNEL_ARGUMENTS, Disk, Load, MachineSpec, Rates
 from aenv_cli.runtime.vmm.capture import write_pages
 from aenv_cli.runtime.vmm.confine import start_confined
@@ -205,7 +205,7 @@ class QemuMachine:
         assert self.incoming
         with self.incoming as stream, suppress(ConnectionError):  # QEMU has exited, which `dial` reports.
             stream.setblocking(False)
-            await asyncio.get_running_loop().sock_sendall(stream, device_state)
+            await asyncio.get_running_loop().sock_sendall(stream, qemu_state.unpack(device_state))
 
     async def dial(self) -> socket.socket:
         if not self.process.running:
@@ -225,7 +225,7 @@ class QemuMachine:
         await asyncio.to_thread(self._save_memory, int(backend.split()[-1], 16), memory, earlier)
         # The kernel shows a process that has just died as having written no page, and reports no error.
         await self._qmp.call("query-status")
-        return (self._folder / _STATE_FILE).read_bytes()
+        return qemu_state.pack((self._folder / _STATE_FILE).read_bytes())
 
     def _save_memory(self, address: int, memory: LayerWriter, earlier: Sequence[Path]) -> None:
         # A page stays private until the next restore, so the set holds what earlier saves stored too.
