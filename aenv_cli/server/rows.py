@@ -1,6 +1,6 @@
 """Where listings of sandboxes come from: the node's catalog, or in a cluster etcd."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import get_args
 
 from fastapi import Request, Response
@@ -9,8 +9,8 @@ from aenv_cli.runtime.records import Sandbox, SandboxState
 from aenv_cli.server.context import service_of
 from aenv_cli.server.control.paging import cursor_of, page, set_next_token
 
-# For listings that take no limit. One node's sandboxes fit, and a cluster has a shorter bound of its own.
-LONG_PAGE = 1 << 30
+# A cluster has a shorter bound of its own.
+_NO_LIMIT = 1 << 30
 
 
 async def sandbox_page(
@@ -32,3 +32,18 @@ async def sandbox_page(
     if end:
         set_next_token(response, end)
     return found
+
+
+async def every_sandbox(
+    request: Request,
+    response: Response,
+    keep: Callable[[Sandbox], bool],
+    *,
+    token: str,
+    states: Collection[SandboxState] = get_args(SandboxState),
+) -> Iterable[Sandbox]:
+    """For listings with no limit: all of a single node's, read as they are taken, or a cluster's page."""
+    service = service_of(request)
+    if service.cluster is None:
+        return filter(keep, service.node.catalog.sandboxes.by_start(states, past=cursor_of(token)))
+    return await sandbox_page(request, response, keep, limit=_NO_LIMIT, token=token, states=states)

@@ -12,7 +12,7 @@ from aenv_cli.runtime.records import Sandbox, SandboxState
 from aenv_cli.server.context import api_router
 from aenv_cli.server.control.paging import PAGE_LIMIT, Limit, NextToken
 from aenv_cli.server.control.references import catalog_name
-from aenv_cli.server.rows import LONG_PAGE, sandbox_page
+from aenv_cli.server.rows import every_sandbox, sandbox_page
 from aenv_cli.server.views import Listed, e2b_state, listed_of, shown_template_id
 
 router = api_router("sandboxes")
@@ -65,11 +65,10 @@ async def list_running(
     request: Request, response: Response, metadata: str = "", next_token: NextToken = ""
 ) -> list[Listed]:
     has_metadata = _matching(metadata)
-    rows = await sandbox_page(
+    rows = await every_sandbox(
         request,
         response,
         lambda row: row.is_live and has_metadata(row),
-        limit=LONG_PAGE,
         token=next_token,
         states=_STATES["running"],
     )

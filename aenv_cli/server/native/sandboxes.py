@@ -31,7 +31,7 @@ from aenv_cli.server.native.routing import (
     suggesting,
 )
 from aenv_cli.server.native.streams import jsonable, with_progress
-from aenv_cli.server.rows import LONG_PAGE, sandbox_page
+from aenv_cli.server.rows import every_sandbox
 from aenv_cli.server.views import SnapshotInfo, Text, Variables, info_of
 
 router = native_router()
@@ -179,20 +179,25 @@ def _has_labels(sandbox: Sandbox, labels: list[str]) -> bool:
     return all(key in metadata and (not equals or metadata[key] == value) for key, equals, value in wanted)
 
 
-@router.get("/sandboxes")
+@router.get("/sandboxes", response_model=list[Row])
 async def list_sandboxes(
     request: Request,
     response: Response,
     next_token: NextToken = "",
     state: Literal["running", "paused", "crashed"] | None = None,
     label: Annotated[list[str] | None, Query(description="KEY or KEY=VALUE; all must match.")] = None,
-) -> list[Row]:
+) -> Response:
     def keep(row: Sandbox) -> bool:
         return state in (None, shown_state(row)) and _has_labels(row, label or [])
 
-    rows = await sandbox_page(request, response, keep, limit=LONG_PAGE, token=next_token)
-    rows.sort(key=lambda row: row.created_at, reverse=True)
-    return [row_of(row) for row in rows]
+    # Each becomes text at once: 10,000 held as objects would grow the node by 50 MB, which it keeps.
+    rows = [
+        (row.created_at, row_of(row).model_dump_json(by_alias=True, exclude_unset=True).encode())
+        for row in await every_sandbox(request, response, keep, token=next_token)
+    ]
+    rows.sort(key=lambda row: row[0], reverse=True)
+    body = b"[%b]" % b",".join(text for _, text in rows)
+    return Response(body, media_type="application/json", headers=response.headers)
 
 
 @router.get("/sandbox")
