@@ -19,6 +19,7 @@ from aenv_cli.config import Home, Settings
 from aenv_cli.errors import Busy, Conflict, Incompatible, InvalidInput, RemoteError
 from tests.conftest import NOWHERE
 from tests.support.etcd import needs_etcd, secured_etcd
+from tests.support.node import scratch_node
 from tests.support.servers import PASSWORD, USERNAME, Certificate
 
 pytestmark = needs_etcd
@@ -220,3 +221,19 @@ def test_no_request_reads_more_keys_as_the_cluster_grows(tmp_path, nodes, sandbo
         print(*row.as_cells(), sep=" | ")
     # A page of 100, and one to learn that there are more: an index key and an entry for each.
     assert next(row.figure for row in rows if row.unit == "keys") <= 202
+
+
+def test_ls_follows_the_pages_of_a_cluster_too_large_for_one(server, simulate, request, tmp_path):
+    (store := tmp_path / "store").mkdir()
+    with scratch_node(tmp_path / "node", {"AENV_ETCD_PREFIX": f"/{request.node.name}"}) as node:
+        node.serve("--etcd", server.url, "--store", store.as_uri())
+
+        async def scenario(cluster):
+            await cluster.add_nodes(1)
+            await cluster.fill(directory.SCAN_LIMIT + 1)
+            listed = node.out("ls", "-q").split()
+            # Or the teardown would ask the simulated host to remove them.
+            await cluster.etcd.commit([{"request_delete_range": cluster.etcd.under("newest/")}])
+            assert sorted(listed) == sorted(cluster.ids)
+
+        simulate(scenario)
