@@ -2,6 +2,7 @@
 
 They are kept in a scratch SQLite database until the layer ends, and each changed folder is then
 written once. So a lookup costs the same in any folder, and memory does not grow with the image.
+Of a large folder from a lower layer, the database holds only the names that this layer asks about.
 """
 
 import sqlite3
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from aenv_cli.registry.convert.htree import FOLDER_TYPE, Dirent, write_folder
+from aenv_cli.registry.convert.indexed import REMOVED, IndexedFolder
 from aenv_cli.registry.convert.inode import ROOT
 from aenv_cli.registry.convert.writer import Writer
 
@@ -34,6 +36,8 @@ BEGIN;
 """
 _ONE_ENTRY = "folder = ? AND hash = ? AND name = ?"
 _PAGE = 256
+# With more changes than this for each of its blocks, a folder is written whole: it is quicker, and tighter.
+_CHANGES_PER_BLOCK = 32
 
 
 class Child(NamedTuple):
@@ -65,19 +69,21 @@ class Folders:
         self._fs = fs
         self._run = scratch.execute
         self._last_changed = 0
+        self._partly_read: dict[int, IndexedFolder] = {}
         self.enter(ROOT, parent=ROOT)
 
     def enter(self, folder: int, *, parent: int) -> None:
-        def load(name: bytes, inode: int, file_type: int) -> None:
-            self._insert(folder, Child(name, inode, file_type, upper=False))
-
         if self._run("INSERT OR IGNORE INTO folders VALUES (?, ?, 0, 1)", (folder, parent)).rowcount:
-            self._fs.visit_folder(folder, load)
+            if indexed := IndexedFolder.open(self._fs, folder):
+                self._partly_read[folder] = indexed
+            else:
+                self._read_whole(folder)
 
     def add(self, folder: int, *, parent: int) -> None:
         self._run("INSERT INTO folders VALUES (?, ?, 1, 0)", (folder, parent))
 
     def forget(self, folder: int) -> None:
+        self._partly_read.pop(folder, None)
         self._run("DELETE FROM entries WHERE folder = ?", (folder,))
         self._run("DELETE FROM folders WHERE inode = ?", (folder,))
 
@@ -88,8 +94,14 @@ class Folders:
 
     def find(self, folder: int, name: bytes) -> Child | None:
         query = f"SELECT name, inode, type, upper FROM entries WHERE {_ONE_ENTRY}"
-        row = self._run(query, self._key(folder, name)).fetchone()
-        return Child(*row) if row else None
+        key = self._key(folder, name)
+        if row := self._run(query, key).fetchone():
+            child = Child(*row)
+            return None if child.inode == REMOVED else child
+        if (indexed := self._partly_read.get(folder)) and (entry := indexed.find(*key[1:])):
+            self._insert(folder, child := Child(*entry[1:], upper=False))
+            return child
+        return None
 
     def children(self, folder: int) -> Iterator[Child]:
         """The caller may remove entries meanwhile."""
@@ -97,6 +109,8 @@ class Folders:
             "SELECT hash, name, inode, type, upper FROM entries"
             f" WHERE folder = ? AND (hash, name) > (?, ?) ORDER BY hash, name LIMIT {_PAGE}"
         )
+        if folder in self._partly_read:
+            self._read_whole(folder)
         after = (-1, b"")
         while rows := self._run(query, (folder, *after)).fetchall():
             yield from (Child(*row[1:]) for row in rows)
@@ -107,7 +121,10 @@ class Folders:
         self._mark_changed(folder)
 
     def unlink(self, folder: int, name: bytes) -> None:
-        self._run(f"DELETE FROM entries WHERE {_ONE_ENTRY}", self._key(folder, name))
+        if folder in self._partly_read:
+            self._insert(folder, Child(name, REMOVED, 0, upper=True))
+        else:
+            self._run(f"DELETE FROM entries WHERE {_ONE_ENTRY}", self._key(folder, name))
         self._mark_changed(folder)
 
     def mark_upper(self, folder: int, name: bytes) -> None:
@@ -115,11 +132,26 @@ class Folders:
 
     def write(self) -> None:
         listing = "SELECT hash, name, inode, type FROM entries WHERE folder = ? ORDER BY hash, name"
-        counting = f"SELECT count(*) FROM entries WHERE folder = ? AND type = {FOLDER_TYPE}"
+        counting = "SELECT count(*) FROM entries WHERE folder = ?"
         for folder, parent in self._run("SELECT inode, parent FROM folders WHERE changed"):
-            (subfolders,) = self._run(counting, (folder,)).fetchone()
+            if indexed := self._partly_read.get(folder):
+                (changes,) = self._run(counting, (folder,)).fetchone()
+                if changes <= _CHANGES_PER_BLOCK * indexed.blocks.count:
+                    indexed.change(map(Dirent._make, self._run(listing, (folder,))), parent=parent)
+                    continue
+                self._read_whole(folder)
+            (subfolders,) = self._run(f"{counting} AND type = {FOLDER_TYPE}", (folder,)).fetchone()
             entries = map(Dirent._make, self._run(listing, (folder,)))
             write_folder(self._fs, folder, parent, entries, subfolders)
+
+    def _read_whole(self, folder: int) -> None:
+        def load(name: bytes, inode: int, file_type: int) -> None:
+            row = (*self._key(folder, name), inode, file_type)
+            self._run("INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?, ?, 0)", row)
+
+        self._fs.visit_folder(folder, load)
+        if self._partly_read.pop(folder, None):
+            self._run(f"DELETE FROM entries WHERE folder = ? AND inode = {REMOVED}", (folder,))
 
     def _key(self, folder: int, name: bytes) -> tuple[int, int, bytes]:
         return folder, self._fs.name_hash(name), name

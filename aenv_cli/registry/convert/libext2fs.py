@@ -83,6 +83,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "file_read": (_CHECKED, _ptr, _ptr, u32, POINTER(u32)),
     "file_close": (c_long, _ptr),
     "dir_iterate2": (_CHECKED, _ptr, u32, c_int, _ptr, DirentVisitor, _ptr),
+    "read_dir_block4": (_CHECKED, _ptr, u64, _ptr, c_int, u32),
     "write_dir_block4": (_CHECKED, _ptr, u64, _ptr, c_int, u32),
     "dirhash": (_CHECKED, c_int, c_char_p, c_int, c_char_p, POINTER(u32), _ptr),
     "xattrs_open": (_CHECKED, _ptr, u32, POINTER(_ptr)),

@@ -15,6 +15,7 @@ _OPEN_WRITABLE = 0x1
 _DIRTY = 0x4
 _EXTENT_LAST_LEAF = 0x2
 _INSERT_AFTER = 0x1
+_MAP_SET = 0x2
 _MAX_EXTENT_BLOCKS = 32768
 _TO_THE_END = (1 << 64) - 1
 
@@ -118,6 +119,20 @@ class Writer(Reader):
                     extent = Extent(run.physical, run.logical, run.blocks)
                     self.lib.extent_insert(tree, _INSERT_AFTER, byref(extent))
                     self.lib.extent_fix_parents(tree)
+
+    def append_runs(self, number: int, inode: Inode, runs: list[Run]) -> None:
+        """Write an inode, with more blocks after those that it has. The caller's copy is stale afterwards."""
+        self.lib.iblk_add_blocks(self.fs, byref(inode), sum(run.blocks for run in runs))
+        self.write_inode(number, inode)
+        for run in runs:
+            for rank in range(run.blocks):
+                physical = byref(c_uint64(run.physical + rank))
+                self.lib.bmap2(self.fs, number, None, None, _MAP_SET, run.logical + rank, None, physical)
+
+    def read_folder_block(self, number: int, block: int) -> bytes:
+        data = ctypes.create_string_buffer(BLOCK)
+        self.lib.read_dir_block4(self.fs, block, data, 0, number)
+        return data.raw
 
     def write_folder_block(self, number: int, block: int, data: bytes) -> None:
         self.lib.write_dir_block4(self.fs, block, ctypes.create_string_buffer(data, BLOCK), 0, number)
