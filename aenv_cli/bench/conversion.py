@@ -82,11 +82,13 @@ def _growth_rows(rig: Rig, layout: Layout) -> list[Row]:
     }
     rows = []
     for words, sizes in cases.items():
-        samples: dict[str, list[float]] = {_image_of(layout, *size): [] for size in sizes}
-        for source, times in samples.items():
+        large, small = (_image_of(layout, *size) for size in sizes)
+        samples: dict[str, list[float]] = {large: [], small: []}
+        # The short one runs on both sides of the long one, since the host's speed drifts.
+        for source in (large, small) if rig.quick else (small, large, small):
             with tempfile.TemporaryDirectory(dir=layout.folder) as folder:
                 os.sync()
-                with timed(times):
+                with timed(samples[source]):
                     _convert(source, Path(folder))
         many, usual = samples.values()
         rows.append(Row(f"Convert {words}", "ms", many, "a tenth of them", usual, at_most=12))
