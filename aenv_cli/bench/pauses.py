@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 from collections import defaultdict
 
 from aenv_cli.bench import gvisor
@@ -9,6 +10,7 @@ from aenv_cli.bench.bare import Bare, bare_vmm, settle
 from aenv_cli.bench.report import Row, timed
 from aenv_cli.bench.rig import MEMORY_MB, TEMPLATE, Rig, ScratchNode, fill_script
 from aenv_cli.client import Sandbox
+from aenv_cli.runtime.storage.server import SWEEP_SECONDS
 
 Times = defaultdict[str, list[float]]
 _DATA = "/dev/shm/data"
@@ -78,11 +80,14 @@ def _measure(rig: Rig, used: int, changed: int, written: int, much: int, large_m
             "large": ("large", change),
             "disk": ("plain", f"{write} && {change}"),
         }
-        for _ in rig.rounds(7):
+        for _ in rig.rounds(11):
             for case, (snapshot, script) in cases.items():
                 with node.start(snapshot) as sandbox:
                     sandbox.exec(script, check=True)
                     _pause_and_resume(sandbox, times, case)
+            # The large disk layer is freed at the storage process's next sweep, which would slow a pause.
+            settle()
+            time.sleep(SWEEP_SECONDS)
         data = memoryview(os.urandom(1 << 20) * much)
         for _ in rig.rounds(5):
             _full_snapshots(bare, times, used)
