@@ -47,7 +47,7 @@ def write_pages(pages: Pages, read: PageReader, layer: LayerWriter, earlier: Cha
                 if len(kept):
                     layer.add_scattered(*runs(batch[keep]), kept.data.cast("B"))
 
-    # Reading a page costs more than writing it, and the file system takes one writer at a time.
+    # The file system takes one writer at a time, so the other threads read meanwhile.
     with ThreadPoolExecutor(threads, "capture") as pool:
         others = pool.map(copy, (starts[index::threads] for index in range(1, threads)))
         copy(starts[::threads])
