@@ -4,11 +4,13 @@ import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from itertools import product
 
 import pytest
 
 from aenv_cli.errors import AenvError, NoSpace
 from aenv_cli.files import sync_path
+from aenv_cli.runtime.vmm import cgroups
 from tests.faults.disks import small_disk
 from tests.faults.rig import rig_at, stamp, stamp_of
 from tests.support.guests import eventually, fill, sh
@@ -89,8 +91,13 @@ def test_removing_things_frees_a_full_disk(disk, rig, interruption):
 
 
 def restart_host(disk, rig):
+    machines = rig.node.machines()
     disk.cut_power()
     rig.kill("node", "vmm", "storage")
+    # A real restart ends every cgroup. The node cannot, since the cut may take its record of them.
+    for parent, name in product(cgroups.find_parents(), machines):
+        with suppress(FileNotFoundError):
+            (parent.path / f"aenv-{name}").rmdir()
     disk.restart()
     rig.sql("UPDATE meta SET value = 'an earlier boot' WHERE key = 'boot_id'")
 
