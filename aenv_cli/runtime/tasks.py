@@ -30,15 +30,28 @@ def _keep(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
     return task
 
 
-def in_background(work: Coroutine[Any, Any, object], what: str) -> "asyncio.Task[object]":
-    """Run `work` with nobody waiting for it, and log its failure."""
-
-    def report(task: "asyncio.Task[object]") -> None:
+def _log_failure(task: "asyncio.Task[Any]", what: str = "finish work whose caller has gone") -> None:
+    def report(_: object) -> None:
         if not task.cancelled() and (error := task.exception()):
             log.error("cannot %s: %s", what, error, exc_info=None if isinstance(error, AenvError) else error)
 
-    task = _keep(work)
     task.add_done_callback(report)
+
+
+async def _outcome(task: "asyncio.Task[T]") -> T:
+    """Like `asyncio.shield`, which leaves a failure that comes after a cancellation to asyncio's own log."""
+    try:
+        await asyncio.wait([task])
+    except asyncio.CancelledError:
+        _log_failure(task)
+        raise
+    return task.result()
+
+
+def in_background(work: Coroutine[Any, Any, object], what: str) -> "asyncio.Task[object]":
+    """Run `work` with nobody waiting for it, and log its failure."""
+    task = _keep(work)
+    _log_failure(task, what)
     return task
 
 
@@ -47,7 +60,7 @@ def uninterruptible(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P
 
     @functools.wraps(function)
     async def shielded(*args: P.args, **kwargs: P.kwargs) -> T:
-        return await asyncio.shield(_keep(function(*args, **kwargs)))
+        return await _outcome(_keep(function(*args, **kwargs)))
 
     return shielded
 
@@ -56,7 +69,7 @@ async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
     """Put a cancellation off until `work` has ended, so that the caller never cleans up under it."""
     task = _keep(work)
     try:
-        return await asyncio.shield(task)
+        return await _outcome(task)
     except asyncio.CancelledError:
         await asyncio.wait([task])
         raise
@@ -90,7 +103,8 @@ class SharedWork(Generic[T]):
             waiting.remove(progress)
             if not waiting:
                 del self._work[key]
-                task.cancel()
+                if task.cancel():
+                    _log_failure(task)
 
 
 async def in_thread(work: Callable[[Progress], T], progress: Progress = no_progress) -> T:
