@@ -11,7 +11,17 @@ ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
 
 def skip_httpx_command_line() -> None:
     """httpx would import a command line of its own, with click, rich and pygments."""
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    _skip("httpx._main")
+
+
+def skip_http2() -> None:
+    """httpcore would import h2, though no client of a node speaks HTTP/2."""
+    _skip("httpcore._sync.http2", "httpcore._async.http2")
+
+
+def _skip(*modules: str) -> None:
+    for module in modules:
+        sys.modules.setdefault(module, None)  # type: ignore[arg-type]
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
+from aenv_cli.bench.control import control_pids
 from aenv_cli.bench.report import Row, timed
 from aenv_cli.bench.rig import TEMPLATE, Rig, ScratchNode, fill_script
 from aenv_cli.bench.usage import cpu_seconds
@@ -43,9 +44,7 @@ class _Episode:
             self.snapshots.append(self.sandbox.snapshot(sync=sync or number == depth).id)
 
     def cpu_ms(self) -> float:
-        node, *others = self.node.processes()
-        storage = [one for one in others if any("runtime.storage" in word for word in one.cmdline())]
-        return 1000 * cpu_seconds(one.pid for one in (node, *storage))
+        return 1000 * cpu_seconds(control_pids(self.node))
 
     def catalog_kb(self) -> float:
         """Without the free pages, of which it keeps a reserve."""

@@ -22,12 +22,16 @@ _AFTERMATH_SECONDS = 0.8
 _REST = 0.1
 
 
-class Meter:
-    """Counts the node, the storage process and any helper of theirs, but no VMM."""
+def control_pids(node: ScratchNode) -> list[int]:
+    """The node, then the storage process and any helper of theirs, but no VMM."""
+    first, *others = node.processes()
+    return [first.pid, *(one.pid for one in others if _is_helper(one))]
 
+
+class Meter:
     def __init__(self, node: ScratchNode) -> None:
-        self._node, *others = node.processes()
-        self._pids = [self._node.pid, *(one.pid for one in others if _is_helper(one))]
+        self._pids = control_pids(node)
+        self._node = psutil.Process(self._pids[0])
         self.samples: Samples = defaultdict(list)
 
     def _read(self, with_tools: bool) -> tuple[float, float]:

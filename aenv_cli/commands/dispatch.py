@@ -15,7 +15,7 @@ from aenv_cli.commands.manual import HELP_OPTIONS, command_of, options_of, overv
 from aenv_cli.commands.output import complain, warn
 from aenv_cli.commands.verbs import GROUP_ALIASES, GROUP_DEFAULTS, SPELLINGS, Verb
 from aenv_cli.errors import AenvError
-from aenv_cli.imports import collector_paused, skip_httpx_command_line
+from aenv_cli.imports import collector_paused, skip_http2, skip_httpx_command_line
 
 WRONG_USAGE = 2
 # For the verbs whose other exit codes are a guest's command's.
@@ -35,6 +35,7 @@ class Terminated(BaseException):
 
 def main() -> NoReturn:
     skip_httpx_command_line()
+    skip_http2()
     verb = None
     try:
         _prepare_streams()

@@ -44,8 +44,12 @@ class LayerStore:
         return self.root / f"{layer}.lsmt"
 
     def is_local(self, layer: str) -> bool:
-        """For a whole chain, this is several times quicker than asking each `path`."""
-        return os.path.exists(f"{self.root}/{layer}.lsmt")
+        """A disk's error is raised, since a layer that counts as remote may be dropped or fetched over."""
+        try:
+            os.stat(f"{self.root}/{layer}.lsmt")  # Several times quicker than through `path`.
+        except FileNotFoundError:
+            return False
+        return True
 
     def has(self, layer: str) -> bool:
         return self.is_local(layer) or self._origin_path(layer).exists()
@@ -63,7 +67,7 @@ class LayerStore:
 
     def only_remote_digests(self) -> set[str]:
         """Return the blobs that layers without a local file depend on."""
-        remote = [layer for layer in self.ids() if not self.path(layer).exists()]
+        remote = [layer for layer in self.ids() if not self.is_local(layer)]
         return {copy.digest for layer in remote for copy in self.copies(layer)}
 
     def add_copy(self, layer: str, blob: RemoteBlob) -> None:

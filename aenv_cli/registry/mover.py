@@ -43,7 +43,7 @@ class LayerMover:
         self.transfer = transfer
 
     def is_local(self, layer: str) -> bool:
-        return self.lease.hold(layer) and self.layers.path(layer).exists()
+        return self.lease.hold(layer) and self.layers.is_local(layer)
 
     def require(self, layer: str) -> None:
         if not self.lease.hold(layer):

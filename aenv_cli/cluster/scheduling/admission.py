@@ -59,7 +59,7 @@ class Admission:
             cpu_share=min(2.0, os.getloadavg()[0] / cpus),
             memory_share=1 - available_memory() / self._memory,
             has_snapshot=snapshot_id in self._started_from
-            or (bool(layers) and all(self._core.layers.path(layer).exists() for layer in layers)),
+            or (bool(layers) and all(map(self._core.layers.is_local, layers))),
         )
 
     async def reserve_name(self, sandbox: Sandbox) -> None:

@@ -77,7 +77,7 @@ class Roots:
                 return stored
 
     def _is_lazy(self, layer: str) -> bool:
-        return not self._core.layers.path(layer).exists() and self._core.layers.has(layer)
+        return not self._core.layers.is_local(layer) and self._core.layers.has(layer)
 
     def _has_one_root(self, layer: str) -> bool:
         return self._covered[layer] == 1 and self._is_lazy(layer)

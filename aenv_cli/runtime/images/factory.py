@@ -64,7 +64,7 @@ class ImageFactory:
 
     def _is_plain_and_local(self, manifest: Manifest) -> bool:
         """A disk that is read on demand is pulled again, which renews the login for those reads."""
-        is_local = all(self._layers.path(layer).exists() for layer in manifest.disk.layers)
+        is_local = all(map(self._layers.is_local, manifest.disk.layers))
         return is_local and not (manifest.start_cmd or manifest.init)
 
     async def load(self, archive: AsyncIterable[bytes], progress: Progress) -> list[tuple[Image, list[str]]]:

@@ -197,7 +197,7 @@ class Instance:
             hint = frozen.prefetch or Prefetch()
             wanted = [(frozen.memory, hint.memory), (manifest.disk, hint.disk)]
         for chain, ranges in wanted:
-            if ranges and not all(self.host.layers.path(layer).exists() for layer in chain.layers):
+            if ranges and not all(map(self.host.layers.is_local, chain.layers)):
                 in_background(self.storage.prefetch(chain, ranges), "prefetch a snapshot's working set")
 
     async def recorded(self) -> Prefetch:

@@ -118,7 +118,7 @@ class Eviction:
         own = {
             layer
             for layer in snapshot.manifest.layers
-            if self._layers.path(layer).exists() and layer not in in_use and not table.template_has(layer)
+            if self._layers.is_local(layer) and layer not in in_use and not table.template_has(layer)
         }
         if not own:
             return
@@ -141,4 +141,4 @@ class Eviction:
                     self._catalog.delete_meta(_OFFLOADED + url)
 
     def _is_only_remote(self, layer: str) -> bool:
-        return self._layers.has(layer) and not self._layers.path(layer).exists()
+        return self._layers.has(layer) and not self._layers.is_local(layer)

@@ -59,7 +59,7 @@ class DiskUsage:
                 sizes[first] += bytes_on_disk(self._layers.path(layer))
             sizes["internal"] += bytes_on_disk(self._layers.root / "writable")
             rows = [Usage(what, counts[kind], sizes[kind]) for kind, what in _KINDS.items()]
-            remote = sum(not self._layers.path(layer).exists() for layer in kinds_of if kinds_of[layer])
+            remote = sum(not self._layers.is_local(layer) for layer in kinds_of if kinds_of[layer])
             return [*rows, Usage("cache of remote layers", remote, bytes_on_disk(self._core.home.cache))]
 
         return await asyncio.to_thread(measure)

@@ -109,4 +109,4 @@ class Merger:
             return [layer.data_bytes for layer in layers], live
 
     def _is_remote(self, layer: str) -> bool:
-        return not self._layers.path(layer).exists()
+        return not self._layers.is_local(layer)

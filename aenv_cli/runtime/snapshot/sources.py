@@ -71,7 +71,7 @@ class Sources:
 
     def reads_other_blobs(self, known: Manifest, stored: Manifest) -> bool:
         """Tell whether a snapshot was pushed again in merged layers. The store will not keep the old ones."""
-        return not all(self._layers.path(layer).exists() for layer in {*known.layers} - {*stored.layers})
+        return not all(map(self._layers.is_local, {*known.layers} - {*stored.layers}))
 
 
 def stamp_of(source: str, access: Access) -> str:

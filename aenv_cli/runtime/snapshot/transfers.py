@@ -172,6 +172,6 @@ class Transfers:
     async def download(self, layers: Iterable[str], lease: Lease) -> None:
         """Give a local file to each of these layers that has only a remote copy."""
         for layer in layers:
-            if not self._layers.path(layer).exists():
+            if not self._layers.is_local(layer):
                 fetch = partial(download_layer, layer, lease, remotes=self.remotes)
                 await in_thread(lambda report: fetch(progress=report))  # noqa: B023
