@@ -165,6 +165,11 @@ class Settings:
     domain: str = ""
     # A create whose metadata has this key starts from the image that the value names.
     image_metadata_key: str = ""
+    # The service that is told of each sandbox's starts and stops, and how long each call to it may take.
+    custom_extension_url: str = ""
+    custom_extension_timeout_ms: int = _at_least(1, 5000)
+    # What the kernel arguments that a caller gives may begin with.
+    boot_args_prefixes: tuple[str, ...] = ()
     # With etcd's endpoints, `aenv serve` is a node of a cluster, which the others reach at `advertise`.
     etcd: tuple[str, ...] = ()
     advertise: str = ""

@@ -329,6 +329,8 @@ class AsyncSandbox(_Twin[Sandbox]):
     stop = _awaitable(Sandbox.stop)
     wait = _awaitable(Sandbox.wait)
     set_timeout = _awaitable(Sandbox.set_timeout)
+    extension_params = _awaitable(Sandbox.extension_params)
+    patch_extension_params = _awaitable(Sandbox.patch_extension_params)
     snapshot = _awaitable(Sandbox.snapshot)
     rollback = _awaitable(Sandbox.rollback)
     diff = _awaitable(Sandbox.diff)

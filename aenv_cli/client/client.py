@@ -89,6 +89,7 @@ class Client:
         deny: Sequence[str] = (),
         record: bool = False,
         main: Main | str | Sequence[str] | None = None,
+        extension_params: Json | None = None,
         progress: Progress | None = None,
     ) -> Sandbox:
         """Start from a template, a snapshot or an image, which is pulled if it is absent.
@@ -116,6 +117,7 @@ class Client:
             "allowOut": list(allow),
             "denyOut": list(deny),
             **({"record": True} if record else {}),  # An older node refuses these fields.
+            **({} if extension_params is None else {"extensionParams": extension_params}),
             **({} if main is None else {"main": request_for(main)}),
             "access": lend(self.connection, target),
         }

@@ -220,6 +220,16 @@ class Sandbox:
         return await self._update("POST", "/sandbox/timeout", {"timeout": seconds})
 
     @blocking
+    async def extension_params(self) -> Json:
+        """Return its parameters for the node's extension."""
+        return dict(await self._call("GET", "/sandbox/extension-params"))
+
+    @blocking
+    async def patch_extension_params(self, patch: Json) -> Json:
+        """Have the node's extension apply a patch, and return the new parameters."""
+        return dict(await self._call("POST", "/sandbox/extension-params", {"patch": patch}))
+
+    @blocking
     async def snapshot(
         self,
         name: str = "",

@@ -1,8 +1,10 @@
 """Arguments and options that several verbs share."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -118,6 +120,15 @@ def variables(pairs: Iterable[str] | None, files: Iterable[Path] | None) -> dict
         if equals or key in os.environ:
             env[key] = value if equals else os.environ[key]
     return env
+
+
+def json_object(text: str | None, flag: str) -> dict[str, object] | None:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise BadParameter(f"{flag} takes a JSON object, not {text[:80]!r}")
 
 
 def label_filter(texts: Iterable[str] | None) -> dict[str, str | None]:

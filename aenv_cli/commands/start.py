@@ -98,6 +98,10 @@ def start(
     record: Annotated[
         bool, Option("--record", help="Take a snapshot after each command, which SANDBOX@STEP names.")
     ] = False,
+    extension_params: Annotated[
+        str | None,
+        Option(metavar="JSON", help="An object for the node's extension, in place of a snapshot's."),
+    ] = None,
 ) -> int:
     """Start a sandbox, and open a shell in it.
 
@@ -132,6 +136,7 @@ def start(
                 allow=allow or (),
                 deny=deny or (),
                 record=record,
+                extension_params=options.json_object(extension_params, "--extension-params"),
                 progress=progress,
             )
         announce(sandbox)

@@ -29,6 +29,7 @@ SECTIONS: dict[str, list[Verb]] = {
         Verb("stop", "stop:stop"),
         Verb("wait", "wait:wait"),
         Verb("timeout", "timeout:timeout"),
+        Verb("extension-params", "extension_params:extension_params"),
         Verb("rm", "rm:rm", ("delete",)),
         Verb("purge", "purge:purge"),
     ],

@@ -25,6 +25,7 @@ from aenv_cli.runtime.maintenance.usage import DiskUsage
 from aenv_cli.runtime.records import new_id
 from aenv_cli.runtime.sandbox.connections import PortConnections
 from aenv_cli.runtime.sandbox.diffs import Diffs
+from aenv_cli.runtime.sandbox.extension_params import ExtensionParams
 from aenv_cli.runtime.sandbox.guest_cache import GuestCacheReclaimer
 from aenv_cli.runtime.sandbox.idle import IdleWatch
 from aenv_cli.runtime.sandbox.memory import MemoryBudget
@@ -75,6 +76,7 @@ class Node:
         self.connections = PortConnections()
         self.shutdown = Shutdown(running, supervisor, starter, self.sandboxes)
         self.ports = PublishedPorts(records, self.sandboxes, self.connections)
+        self.extension_params = ExtensionParams(records, supervisor)
         self.metrics = GuestMetrics(records, running)
         self.grading = Grading(core, saver, memory)
         self.diffs = Diffs(core.layers, self.sandboxes, snapshots, transfers)

@@ -130,6 +130,9 @@ class SandboxOptions(Record):
     private_ports: bool = False
     # Whether each command is followed by a snapshot.
     record: bool = False
+    # For the operator's extension, and for the guest's kernel at each boot.
+    extension_params: dict[str, JsonValue] = {}
+    boot_args: str = ""
     # Settings that only the API's own layer acts on.
     extra: dict[str, JsonValue] = {}
 

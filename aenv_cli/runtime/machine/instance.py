@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import logging
+from dataclasses import replace
 from enum import StrEnum
 from string import ascii_lowercase
 
 from aenv_cli.errors import AenvError, GuestUnresponsive, NotFound
 from aenv_cli.registry.manifest import LayerChain, Manifest, Prefetch, Run
 from aenv_cli.runtime.agent import Agent, GuestNetwork, Identity, Mount
+from aenv_cli.runtime.extension import Launch
 from aenv_cli.runtime.machine.merges import Merges
 from aenv_cli.runtime.machine.outages import StoreWatch
 from aenv_cli.runtime.machine.resources import MachineResources
@@ -84,10 +86,12 @@ class Instance:
         label: str = "",
         recording: bool = False,
         standby: Standby | None = None,
+        announced: Launch | None = None,
     ) -> "Instance":
         """Restore a snapshot, or boot it if it has no memory. Return once a command can run.
 
         A `standby` must have the snapshot's spec, and is used up whatever happens.
+        `announced` is for the extension, and rules out a standby.
         """
         is_fragile = host.vmm.platform.accelerator == "emulation" and (manifest.frozen or manifest.cpus > 1)
         retries = _EMULATED_RETRIES if is_fragile else 0
@@ -99,7 +103,7 @@ class Instance:
                 if manifest.frozen:
                     check_restorable(label or manifest.id, manifest.frozen.platform, host.vmm.platform)
                 await instance.stores.run(
-                    instance._launch(egress, recording, standby), hostname, is_capture=False
+                    instance._launch(egress, recording, standby, announced), hostname, is_capture=False
                 )
                 return instance
             except BaseException as error:
@@ -142,7 +146,9 @@ class Instance:
         async with self.capturing:
             await self._thaw_machine()
 
-    async def _launch(self, egress: EgressRules, recording: bool, standby: Standby | None) -> None:
+    async def _launch(
+        self, egress: EgressRules, recording: bool, standby: Standby | None, announced: Launch | None
+    ) -> None:
         host, frozen = self.host, self.manifest.frozen
         self._prefetch()
         if standby and frozen:
@@ -153,7 +159,7 @@ class Instance:
                 await asyncio.gather(self._attach_disks(), memory)
             await standby.load(frozen.device_state)
         else:
-            await self._start_vmm(egress, recording)
+            await self._start_vmm(egress, recording, announced)
         self.record = MachineRecord(
             name=self.name,
             pid=self.machine.process.pid,
@@ -166,10 +172,15 @@ class Instance:
             message = f"{error}: {last_words(self.folder)}"
             raise GuestUnresponsive(message, hint=error.hint, cause="start_failed") from None
 
-    async def _start_vmm(self, egress: EgressRules, recording: bool) -> None:
+    async def _start_vmm(self, egress: EgressRules, recording: bool, announced: Launch | None) -> None:
         host, resources, frozen = self.host, self._resources, self.manifest.frozen
         link = await resources.open(egress, frozen.learnt_addresses if frozen else None)
         spec = resources.machine_spec(await self._attach_disks(), link)
+        if announced:
+            added = (
+                await host.extension.start(self.name, announced, boots=not frozen) if host.extension else ""
+            )
+            spec = replace(spec, kernel_arguments=f"{announced.boot_args} {added}".strip())
         if recording:
             await self.storage.record(resources.disk_names[0])
         if not frozen:

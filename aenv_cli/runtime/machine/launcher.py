@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from aenv_cli.errors import AenvError
+from aenv_cli.runtime.extension import Launch
 from aenv_cli.runtime.machine.guest import Guest
 from aenv_cli.runtime.machine.instance import Instance
 from aenv_cli.runtime.machine.pool import Pools
@@ -39,11 +40,16 @@ class Launcher:
     ) -> Instance:
         """`in_crowd` is for a fork's children, which come all at once and must share their memory."""
         hostname, egress = sandbox.hostname, sandbox.options.egress
-        if instance := await self._take_ready(host, snapshot, hostname, egress):
-            return instance
         launch = partial(
             Instance.launch, host, snapshot.manifest, hostname=hostname, egress=egress, label=label
         )
+        options = sandbox.options
+        if options.extension_params:  # They may stand for a firewall, so a start without it would mislead.
+            host.require_extension()
+        if host.extension or options.boot_args:
+            return await launch(announced=Launch(sandbox.id, options.extension_params, options.boot_args))
+        if instance := await self._take_ready(host, snapshot, hostname, egress):
+            return instance
         specs = [] if in_crowd or not host.settings.standby_machines else self._specs_for(snapshot, sandbox)
         instance = await launch(standby=await self._take_standby(specs))
         spec = next(filter(self._is_in_demand, specs), None)

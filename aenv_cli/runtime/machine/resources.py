@@ -48,6 +48,8 @@ class MachineResources:
         self.lease = self._stack.enter_context(host.layers.lease())
         self._stack.callback(self._remove_folder)
         self._stack.push_async_callback(host.network.detach, name)
+        if host.extension:
+            self._stack.push_async_callback(host.extension.stop, name)
         self._stack.push_async_callback(self._detach_all)
 
     async def open(self, egress: EgressRules, learnt: Learnt | None = None) -> Link:

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from aenv_cli.config import Home, Settings
+from aenv_cli.errors import InvalidInput
 from aenv_cli.registry.layers import LayerStore
 from aenv_cli.runtime.boot import BootImage, find_kernel, prepare_boot_image
+from aenv_cli.runtime.extension import Extension
 from aenv_cli.runtime.machine.outages import Urgency
 from aenv_cli.runtime.network import Network
 from aenv_cli.runtime.records import MachineRecord
@@ -88,6 +90,18 @@ class HostServices:
         return cls(home, settings, layers, choice.vmm, storage, network, choice.kernel, parents)
 
     @cached_property
+    def extension(self) -> Extension | None:
+        return Extension.of(self.home, self.settings, self.network)
+
+    def require_extension(self) -> Extension:
+        if not self.extension:
+            raise InvalidInput(
+                "this node has no extension to take the sandbox's customExtensionParams",
+                hint="set custom_extension_url, or start with the parameters {}",
+            )
+        return self.extension
+
+    @cached_property
     def machines(self) -> Path:
         return machines_folder(self.home)
 
@@ -116,6 +130,8 @@ class HostServices:
 
     async def stop(self) -> None:
         try:
+            if self.extension:
+                await self.extension.hooks.close()
             await self.network.stop()
         finally:
             await self.storage.stop()

@@ -167,6 +167,14 @@ class Network:
         with step(f"change the rules of sandbox {sandbox_id}"):
             await attachment.change(rules)
 
+    def lend(self, sandbox_id: str) -> tuple[str, str]:
+        """Return the path and the address of a sandbox's slot, if it has one. The slot is not reused."""
+        attachment = self._attached.get(sandbox_id)
+        if not (attachment and (slot := attachment.slot) and slot.address):
+            return "", ""
+        slot.is_lent = True
+        return str(slot.namespace), str(slot.address)
+
     def learnt(self, sandbox_id: str) -> dict[str, tuple[str, ...]]:
         """The addresses that a sandbox's domain rules have opened, to be kept with its snapshot."""
         attachment = self._attached.get(sandbox_id)

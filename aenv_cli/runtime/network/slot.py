@@ -50,6 +50,8 @@ class Slot:
         self.link_name = namespace.name
         self.address: IPv4Address | None = None
         self.has_rules = False
+        # Whether another program may have changed the namespace.
+        self.is_lent = False
         self.dns_sockets: tuple[socket.socket, socket.socket] | None = None
 
     def create(self) -> None:
@@ -123,6 +125,8 @@ class Slot:
 
     def reset(self, default_sets: str) -> None:
         """Forget the last guest. Fails with EBUSY while its VMM still holds the TAP device."""
+        if self.is_lent:
+            raise Busy("an extension may have changed it")
         with kernel.inside(self.namespace):
             os.close(kernel.open_tap(TAP_NAME))
             kernel.set_sysctl("ipv4/route/flush", "1")

@@ -61,6 +61,8 @@ class Adoption:
             if name.partition("-")[0] not in alive:
                 await host.storage.detach(name)
         await end_machines(machines_folder(host.home), but=alive)
+        if host.extension:
+            await host.extension.stop_all(but=alive)
         self.is_done = True
         self._crashes.release_orphans()
         self._lease.release(self._lease.held)
@@ -90,5 +92,7 @@ class Adoption:
             except NoSpace as error:
                 log.warning("cannot keep the disk of crashed sandbox %s: %s", sandbox.id, error)
         self._crashes.record(sandbox, crash)
+        if host.extension:
+            await host.extension.stop(record.name)
         await host.network.detach(record.name)
         return None

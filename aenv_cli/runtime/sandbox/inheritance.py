@@ -6,6 +6,8 @@ pass through stores, registries and builds with the image's configuration, also 
 
 from typing import Literal
 
+from pydantic import JsonValue
+
 from aenv_cli.registry.documents import parse
 from aenv_cli.registry.manifest import Manifest, Record
 from aenv_cli.runtime.network import EgressRules
@@ -19,10 +21,16 @@ class _Kept(Record):
     variables: tuple[str, ...] = ()
     allow: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
+    extension_params: dict[str, JsonValue] = {}
 
 
 def with_options(manifest: Manifest, options: SandboxOptions) -> Manifest:
-    kept = _Kept(variables=tuple(options.env), allow=options.egress.allow, deny=options.egress.deny)
+    kept = _Kept(
+        variables=tuple(options.env),
+        allow=options.egress.allow,
+        deny=options.egress.deny,
+        extension_params=options.extension_params,
+    )
     labels = {name: value for name, value in manifest.config.labels.items() if name != LABEL}
     if kept != _Kept():
         labels[LABEL] = kept.model_dump_json()
@@ -31,7 +39,7 @@ def with_options(manifest: Manifest, options: SandboxOptions) -> Manifest:
 
 
 def inherit(options: SandboxOptions, manifest: Manifest) -> SandboxOptions:
-    """Variables that `options` sets win one by one. Egress rules, if it was given any, win as a whole."""
+    """Variables that `options` sets win one by one. What else it was given wins as a whole."""
     config = manifest.config
     if LABEL not in config.labels:
         return options
@@ -39,4 +47,5 @@ def inherit(options: SandboxOptions, manifest: Manifest) -> SandboxOptions:
     env = {name: config.env[name] for name in kept.variables if name in config.env} | options.env
     is_given = "egress" in options.model_fields_set
     egress = options.egress if is_given else EgressRules.parse(kept.allow, kept.deny)
-    return options.model_copy(update={"env": env, "egress": egress})
+    params = (options if "extension_params" in options.model_fields_set else kept).extension_params
+    return options.model_copy(update={"env": env, "extension_params": params, "egress": egress})

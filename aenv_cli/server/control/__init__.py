@@ -2,6 +2,7 @@
 
 from aenv_cli.server.control import (
     creation,
+    extension,
     lifecycle,
     listing,
     nodes,
@@ -20,6 +21,7 @@ routers = [
         telemetry,
         listing,
         lifecycle,
+        extension,
         snapshots,
         templates_builds,
         tags,

@@ -10,8 +10,10 @@ from aenv_cli.config import Settings
 from aenv_cli.errors import InvalidInput, Unsupported
 from aenv_cli.runtime.node import Node
 from aenv_cli.runtime.records import Sandbox, SandboxOptions
+from aenv_cli.runtime.sandbox.extension_params import checked_boot_args
 from aenv_cli.runtime.templates import DriveRequest, Shape
 from aenv_cli.server.context import NodeDep, access_for, api_router, service_of
+from aenv_cli.server.control.extension import CheckedParams
 from aenv_cli.server.control.network import NetworkConfig
 from aenv_cli.server.dispatch import (
     NEW_SANDBOX,
@@ -59,6 +61,7 @@ class NewSandboxBase(Wire):
     memory_mb: int | None = None
     disk_size_mb: int | None = None
     paused_retention_seconds: Retention | None = None
+    custom_extension_params: CheckedParams | None = None
 
     @property
     def shape(self) -> Shape:
@@ -96,6 +99,8 @@ class NewSandboxBase(Wire):
             private_ports=not network.allow_public_traffic,
             extra={"network": shown, "allowInternetAccess": self.allow_internet_access},
         )
+        if self.custom_extension_params is not None:
+            options = options.model_copy(update={"extension_params": self.custom_extension_params})
         # Otherwise a snapshot's sandbox has the rules of the one that it was taken of.
         is_given = (self.allow_internet_access, network.allow_out, network.deny_out) != (None, None, None)
         return options.model_copy(update={"egress": egress}) if is_given else options
@@ -134,7 +139,7 @@ class AttachedDrive(Wire):
 class NewColdSandbox(NewSandboxBase):
     image: Text = Field(min_length=1)
     attached_drives: list[AttachedDrive] | None = None
-    extra_boot_args: str = ""
+    extra_boot_args: str = Field("", pattern=r"^[ -~]*$", max_length=512)
 
 
 async def _create(
@@ -181,9 +186,8 @@ async def create_cold(
     body: NewColdSandbox, node: NodeDep, request: Request, response: Response
 ) -> Connection:
     """Boot an image, or a snapshot's disk, with no template in between."""
-    if body.extra_boot_args:
-        raise Unsupported("aenv does not offer extraBootArgs")
     options = body.options(node.settings, timeout=15, auto_pause=True)
+    options = options.model_copy(update={"boot_args": checked_boot_args(body.extra_boot_args, node.settings)})
     drives = [drive.request() for drive in body.attached_drives or ()]
     if min(len({drive.name for drive in drives}), len({drive.mount_path for drive in drives})) < len(drives):
         raise InvalidInput("each attached drive needs a driveID and a mountPath of its own")

@@ -5,6 +5,7 @@ from aenv_cli.server.native import (
     cluster,
     commands,
     events,
+    extension,
     files,
     fsck,
     grading,
@@ -20,7 +21,7 @@ from aenv_cli.server.native import (
 
 routers = [
     *(module.router for module in (commands, sessions, sandboxes, main_processes, files)),
-    *(module.router for module in (insight, history, events, grading)),
+    *(module.router for module in (insight, history, events, grading, extension)),
     *(module.router for module in (snapshots, builds, space, fsck, node, cluster)),
     sandboxes.router_while_draining,
 ]

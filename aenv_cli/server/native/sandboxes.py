@@ -18,6 +18,7 @@ from aenv_cli.runtime.sandbox.errors import not_running
 from aenv_cli.runtime.templates import Shape
 from aenv_cli.server.context import NodeDep, access_for, is_local
 from aenv_cli.server.control.creation import Seconds
+from aenv_cli.server.control.extension import CheckedParams
 from aenv_cli.server.control.paging import NextToken
 from aenv_cli.server.dispatch import (
     NEW_SANDBOX,
@@ -82,6 +83,7 @@ class Start(Sized):
     secure: bool = False
     record: bool = False
     main: Main | None = None
+    extension_params: CheckedParams | None = None
     # Without any of these three, a snapshot's sandbox has the rules of the one that it was taken of.
     internet: bool | None = None
     allow_out: list[Text] = Field(default_factory=list)
@@ -89,6 +91,8 @@ class Start(Sized):
 
     def options(self, idle_pause: int) -> SandboxOptions:
         chosen = self.model_dump(include={"name", "timeout", "on_timeout", "metadata", "secure", "record"})
+        if self.extension_params is not None:
+            chosen["extension_params"] = self.extension_params
         if self.internet is not None or self.allow_out or self.deny_out:
             chosen["egress"] = EgressRules.parse(self.allow_out, self.deny_out, self.internet is not False)
             if chosen["egress"] != EgressRules():
