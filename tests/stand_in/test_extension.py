@@ -7,7 +7,7 @@ import pytest
 
 from aenv_cli.errors import Conflict, InvalidInput, LimitExceeded, RemoteError
 from tests.support.extension import serving_extension
-from tests.support.node import STAND_IN, scratch_node
+from tests.support.node import STAND_IN, kill_and_wait, scratch_node
 
 VPN = {"vpn": {"network": "tëam a"}}
 
@@ -103,8 +103,8 @@ def test_the_next_node_sends_the_stops_that_a_killed_one_owed(hooked):
     with node.client.start("tiny") as lasting, node.client.start("tiny") as dying:
         vmm = node.machine_pid(dying.id)
         node.kill()
-        next(one for one in node.processes() if one.pid == vmm).kill()
-        assert lasting.exec("true").exit_code == 0
+        kill_and_wait(vmm)
+        node.aenv("exec", lasting.id, "true")
         assert [sandbox for sandbox, _ in extension.running] == [lasting.id]
 
 

@@ -27,6 +27,13 @@ SMALL = {"AENV_MEMORY_MB": "256"}
 STAND_IN = {"AENV_VMM": "stand-in"}
 
 
+def kill_and_wait(pid: int) -> None:
+    pidfd = os.pidfd_open(pid)
+    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+    select.select([pidfd], [], [], 60)
+    os.close(pidfd)
+
+
 @dataclass(frozen=True)
 class Served:
     url: str
@@ -114,10 +121,7 @@ class ScratchNode:
 
     def kill(self) -> None:
         """Kill the node alone, and return once it has let go of its socket."""
-        pidfd = os.pidfd_open(self.pid)
-        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
-        select.select([pidfd], [], [], 60)
-        os.close(pidfd)
+        kill_and_wait(self.pid)
 
     def log(self) -> str:
         logs = sorted(self.home.logs.glob("*.log"))
