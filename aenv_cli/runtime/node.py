@@ -39,6 +39,7 @@ from aenv_cli.runtime.sandbox.timeouts import Timeouts
 from aenv_cli.runtime.snapshot.compaction import Compactor
 from aenv_cli.runtime.snapshot.pushes import Pushes
 from aenv_cli.runtime.templates import Shape, Templates
+from aenv_cli.runtime.volumes import LocalDirectory, Volumes
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ class Node:
         catalog, records, running, supervisor = core.catalog, core.records, core.running, core.supervisor
         self.snapshots = snapshots = core.snapshots
         self.transfers = transfers = core.transfers
+        self.volumes = Volumes(LocalDirectory(core))
         logs = Logs(core.home.output, core.settings.log_limit_mb << 20, records, snapshots)
         main_launcher = MainLauncher(records, logs)
         saver = Saver(records, snapshots, running, supervisor, main_launcher)

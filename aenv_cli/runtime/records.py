@@ -109,6 +109,33 @@ class PublishedPort(Record):
     is_ephemeral: bool = False
 
 
+class Mount(Record):
+    """A volume, or a folder of the host, at a path of the guest."""
+
+    path: str
+    # A caller gives one of these two: a volume's name or ID, or an absolute path.
+    volume: str = ""
+    host_path: str = ""
+    read_only: bool = False
+    # The folder within it that is shown, if not all of it.
+    sub_path: str = ""
+    # Whether an empty volume first gets what the image has at that path.
+    seed: bool = False
+    # What the node has found the volume to be.
+    volume_id: str = ""
+    kind: Literal["", "block", "folder"] = ""
+    # A fork's mount of its parent's block volume, until its start has given it a copy.
+    is_inherited: bool = False
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether it is a folder of the host, which no snapshot holds."""
+        return self.kind == "folder" or bool(self.host_path)
+
+    def but(self, **changes: object) -> "Mount":
+        return self.model_copy(update=changes)
+
+
 class SandboxOptions(Record):
     """What a caller chooses about a sandbox. Its forks inherit all but the name and the ports."""
 
@@ -125,6 +152,7 @@ class SandboxOptions(Record):
     env: dict[str, str] = {}
     egress: EgressRules = EgressRules()
     ports: tuple[PublishedPort, ...] = ()
+    mounts: tuple[Mount, ...] = ()
     # Whether envd, and the other ports, demand a token.
     secure: bool = False
     private_ports: bool = False

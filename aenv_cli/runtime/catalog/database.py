@@ -15,6 +15,7 @@ from aenv_cli.runtime.catalog.reserve import Reserve, keep_spare_pages
 from aenv_cli.runtime.catalog.sandboxes import SandboxTable
 from aenv_cli.runtime.catalog.schema import MIGRATIONS
 from aenv_cli.runtime.catalog.snapshots import SnapshotTable
+from aenv_cli.runtime.catalog.volumes import VolumeTable
 
 _ROOM_FOR_SPARES = 16 << 20
 
@@ -38,6 +39,7 @@ class Catalog:
         self.snapshots = SnapshotTable(self.db, self.chains)
         self.sandboxes = SandboxTable(self.db)
         self.builds = BuildTable(self.db)
+        self.volumes = VolumeTable(self.db)
 
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:

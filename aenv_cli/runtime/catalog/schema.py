@@ -104,4 +104,20 @@ MIGRATIONS = [
     ) WITHOUT ROWID;
     CREATE INDEX chains_by_top ON chains (top);
     """,
+    """
+    CREATE TABLE volumes (
+        id TEXT PRIMARY KEY,
+        name TEXT NOT NULL UNIQUE,
+        snapshot TEXT REFERENCES snapshots,
+        record TEXT NOT NULL
+    );
+    CREATE INDEX volumes_by_snapshot ON volumes (snapshot);
+
+    CREATE TABLE volume_claims (
+        volume TEXT NOT NULL REFERENCES volumes ON DELETE CASCADE,
+        sandbox TEXT NOT NULL,
+        record TEXT NOT NULL,
+        PRIMARY KEY (volume, sandbox)
+    ) WITHOUT ROWID;
+    """,
 ]

@@ -17,6 +17,7 @@ _VISIBLE = "kind IN ('template', 'snapshot')"
 _UNUSED = """kind = 'internal'
     AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE snapshot = snapshots.id)
     AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE salvage = snapshots.id)
+    AND NOT EXISTS (SELECT 1 FROM volumes WHERE snapshot = snapshots.id)
     AND NOT EXISTS (SELECT 1 FROM snapshots AS later WHERE later.predecessor = snapshots.id)"""
 _PAGE = 100
 # Begins the cache key of a build's cache mount. Unlike other cached disks it is rewritten again and again.
