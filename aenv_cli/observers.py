@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable
 from typing import Generic, ParamSpec
 
+from aenv_cli.callers import current_project, unscoped
+
 P = ParamSpec("P")
 
 log = logging.getLogger(__name__)
@@ -20,6 +22,10 @@ class Observers(Generic[P]):
         self._observers.remove(observer)
 
     def notify(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        if current_project():  # Observers do the node's own work, and so do the timers that they set.
+            with unscoped():
+                self.notify(*args, **kwargs)
+            return
         for observer in self._observers:
             try:
                 observer(*args, **kwargs)

@@ -70,7 +70,7 @@ class Node:
             records, snapshots, running, supervisor, core.activity, starter, saver, timeouts, coordinator
         )
         self.events = core.events
-        step_snapshots = StepSnapshots(catalog, snapshots)
+        step_snapshots = StepSnapshots(catalog, snapshots, core.history)
         self.history = History(core.history, core.events, step_snapshots, records.look_up, saver.save_step)
         self.steps = StepReferences(self.history, snapshots, records.look_up, coordinator)
         retention = Retention(core.history, step_snapshots, core.settings.history_hours)

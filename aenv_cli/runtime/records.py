@@ -12,6 +12,7 @@ from pydantic import ConfigDict, Field, JsonValue
 from aenv_cli.errors import InvalidInput
 from aenv_cli.registry.manifest import Manifest, Platform, Record
 from aenv_cli.runtime.network import EgressRules
+from aenv_cli.runtime.projects import current_project
 
 NAME_LIMIT = 255
 
@@ -81,6 +82,8 @@ def has_labels(labels: Mapping[str, str], wanted: Iterable[str]) -> bool:
 class Snapshot(Record):
     manifest: Manifest
     kind: SnapshotKind
+    project: str = Field(default_factory=current_project)
+    # As the caller knows them.
     names: tuple[str, ...] = ()
     # The sandbox that it was taken of, or the source that it was pulled from.
     sandbox_id: str = ""
@@ -283,6 +286,8 @@ class Sandbox(Record):
     model_config = ConfigDict(serialize_by_alias=True)
 
     id: str
+    # Empty for the operator's.
+    project: str = ""
     options: SandboxOptions
     state: SandboxState
     template_id: str

@@ -1,6 +1,7 @@
 """Small tools for work that must not be dropped halfway or done twice."""
 
 import asyncio
+import contextvars
 import ctypes
 import errno
 import functools
@@ -15,6 +16,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from aenv_cli.errors import AenvError, Busy, NoSpace
 from aenv_cli.registry.progress import Progress, Step, no_progress
+from aenv_cli.runtime.projects import unscoped
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -54,8 +56,9 @@ async def _outcome(task: "asyncio.Task[T]") -> T:
 
 
 def in_background(work: Coroutine[Any, Any, object], what: str) -> "asyncio.Task[object]":
-    """Run `work` with nobody waiting for it, and log its failure."""
-    task = start_task(work)
+    """Run `work` as the node's own, whichever project's request has set it off, and log its failure."""
+    with unscoped():
+        task = start_task(work)
     _log_failure(task, what)
     return task
 
@@ -150,7 +153,9 @@ async def in_thread(work: Callable[[Progress], T], progress: Progress = no_progr
         progress(step)
 
     # A pool of their own, so that slow transfers never keep a pause waiting for a thread.
-    future = asyncio.get_running_loop().run_in_executor(_transfers, work, report)
+    future = asyncio.get_running_loop().run_in_executor(
+        _transfers, contextvars.copy_context().run, work, report
+    )
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
 from aenv_cli.registry.manifest import Record
+from aenv_cli.runtime.projects import project_of, qualified, sees, shown
 
 BuildStatus = Literal["waiting", "building", "ready", "error"]
 Level = Literal["info", "warn", "error"]
@@ -44,10 +45,13 @@ class LogLine(NamedTuple):
 
 
 class BuildTable:
+    """A build is the project's under whose name it is stored."""
+
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
 
     def put(self, build: Build) -> None:
+        build = build.model_copy(update={"name": qualified(build.name)})
         keys = (build.id, build.template_id, build.name, build.status, build.snapshot_id, build.log_id)
         self._db.execute(
             "REPLACE INTO builds VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
@@ -56,7 +60,10 @@ class BuildTable:
 
     def _select(self, clause: str, *values: object, limit: int = -1) -> list[Build]:
         query = f"SELECT record FROM builds WHERE {clause} ORDER BY created DESC, id DESC LIMIT {limit}"
-        return [Build.model_validate_json(record) for (record,) in self._db.execute(query, values)]
+        builds = (Build.model_validate_json(record) for (record,) in self._db.execute(query, values))
+        return [
+            one.model_copy(update={"name": shown(one.name)}) for one in builds if sees(project_of(one.name))
+        ]
 
     def _newest(self, clause: str, *values: object) -> Build | None:
         return next(iter(self._select(clause, *values, limit=1)), None)
@@ -66,10 +73,10 @@ class BuildTable:
 
     def of_name(self, name: str) -> list[Build]:
         """List them, newest first."""
-        return self._select("name = ?", name)
+        return self._select("name = ?", qualified(name))
 
     def latest(self, name_or_template_id: str) -> Build | None:
-        return self._newest("name = ?1 OR template = ?1", name_or_template_id)
+        return self._newest("name = ? OR template = ?", qualified(name_or_template_id), name_or_template_id)
 
     def that_made(self, snapshot_id: str) -> Build | None:
         return self._newest("snapshot = ?", snapshot_id)
@@ -86,7 +93,7 @@ class BuildTable:
         self._delete(f"created < ? AND status != 'building' AND NOT EXISTS ({kept})", before.timestamp())
 
     def forget_name(self, name: str) -> None:
-        self._delete("name = ?", name)
+        self._delete("name = ?", qualified(name))
 
     def _delete(self, clause: str, value: object) -> None:
         logs = self._db.execute(f"DELETE FROM builds WHERE {clause} RETURNING log", (value,)).fetchall()

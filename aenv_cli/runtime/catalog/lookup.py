@@ -1,8 +1,19 @@
-"""Finding a row by a unique prefix of its ID."""
+"""Finding the caller's rows, and one by a unique prefix of its ID."""
 
 import sqlite3
 
 from aenv_cli.errors import InvalidInput
+from aenv_cli.runtime.projects import current_project
+
+
+def literal(text: str) -> str:
+    return "'{}'".format(text.replace("'", "''"))
+
+
+def of_caller() -> str:
+    """A condition for the rows that the caller sees. Its second half lets SQLite use a partial index."""
+    project = current_project()
+    return f"(project = {literal(project)} AND project != '')" if project else "1"
 
 
 def id_with_prefix(db: sqlite3.Connection, rows: str, prefix: str, noun: str) -> str | None:

@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 from functools import lru_cache
 
 from aenv_cli.errors import Conflict
-from aenv_cli.runtime.catalog.lookup import id_with_prefix
+from aenv_cli.runtime.catalog.lookup import id_with_prefix, of_caller
+from aenv_cli.runtime.projects import qualified, sees, shown
 from aenv_cli.runtime.records import STATES, Event, Sandbox, SandboxState, now, shortened
 
 EVENT_LIMIT = 200
@@ -20,28 +21,31 @@ def _parsed(record: str) -> Sandbox:
 
 
 class SandboxTable:
+    """`find`, the listings and the counts show a project only its own. `get` is for IDs that the node has."""
+
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
 
     def put(self, sandbox: Sandbox) -> None:
-        self.check_name_is_free(sandbox.options.name, sandbox.id)
+        self.check_name_is_free(sandbox.options.name, sandbox.project, sandbox.id)
         self._db.execute(
-            """INSERT INTO sandboxes VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT (id)
+            """INSERT INTO sandboxes VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8) ON CONFLICT (id)
             DO UPDATE SET name = ?2, state = ?3, started = ?4, snapshot = ?5, salvage = ?6, record = ?7""",
             (
                 sandbox.id,
-                sandbox.options.name or None,
+                qualified(sandbox.options.name, sandbox.project) or None,
                 sandbox.state,
                 sandbox.started_at.timestamp(),
                 sandbox.snapshot_id,
                 sandbox.salvage_id,
                 sandbox.model_dump_json(),
+                sandbox.project,
             ),
         )
 
-    def check_name_is_free(self, name: str, sandbox_id: str = "") -> None:
+    def check_name_is_free(self, name: str, project: str | None = None, sandbox_id: str = "") -> None:
         query = "SELECT id FROM sandboxes WHERE name = ? AND id != ?"
-        if name and (row := self._db.execute(query, (name, sandbox_id)).fetchone()):
+        if name and (row := self._db.execute(query, (qualified(name, project), sandbox_id)).fetchone()):
             raise Conflict(
                 f"sandbox {row[0]} has the name {name!r}", hint="choose another, or remove that one"
             )
@@ -58,13 +62,23 @@ class SandboxTable:
 
     def find(self, reference: str) -> Sandbox | None:
         """Find a sandbox by its ID, its name or a unique prefix of the ID."""
-        if exact := self._select("id = ?", reference) or self._select("name = ?", reference):
-            return exact[0]
-        found = id_with_prefix(self._db, "sandboxes", shortened(reference), "sandbox")
+        if (exact := self.get(reference)) and sees(exact.project):
+            return exact
+        if named := self._select("name = ?", qualified(reference)):
+            return named[0]
+        own = f"(SELECT id FROM sandboxes WHERE {of_caller()})"
+        found = id_with_prefix(self._db, own, shortened(reference), "sandbox")
         return self.get(found) if found else None
 
     def all_names(self) -> list[str]:
-        return [name for (name,) in self._db.execute("SELECT name FROM sandboxes WHERE name IS NOT NULL")]
+        query = f"SELECT name FROM sandboxes WHERE name IS NOT NULL AND {of_caller()}"
+        return [shown(name) for (name,) in self._db.execute(query)]
+
+    def live_memory(self) -> dict[str, int]:
+        """Return the MiB of each sandbox that runs or is idle."""
+        is_live = "(state = 'running' OR json_extract(record, '$.dozing'))"
+        query = f"SELECT id, json_extract(record, '$.memory_mb') FROM sandboxes WHERE {of_caller()}"
+        return dict(self._db.execute(f"{query} AND {is_live}"))
 
     def with_ports(self) -> list[Sandbox]:
         return self._select("json_array_length(record, '$.options.ports')")
@@ -73,7 +87,8 @@ class SandboxTable:
         return self._select("snapshot = ?1 OR salvage = ?1", snapshot_id)
 
     def count(self, state: SandboxState) -> int:
-        return int(self._db.execute("SELECT count(*) FROM sandboxes WHERE state = ?", (state,)).fetchone()[0])
+        query = f"SELECT count(*) FROM sandboxes WHERE state = ? AND {of_caller()}"
+        return int(self._db.execute(query, (state,)).fetchone()[0])
 
     def by_start(
         self,
@@ -86,7 +101,7 @@ class SandboxTable:
         states = list(states)
         beyond, order, edge = ("<", "DESC", float("inf")) if newest_first else (">", "ASC", 0.0)
         clause = (
-            f"{'+' if len(states) > 1 else ''}state IN ({', '.join('?' * len(states))}) "
+            f"{of_caller()} AND {'+' if len(states) > 1 else ''}state IN ({', '.join('?' * len(states))}) "
             f"AND (started, id) {beyond} (?, ?) ORDER BY started {order}, id {order} LIMIT {_PAGE}"
         )
         cursor = (past[0].timestamp(), past[1]) if past else (edge, "")

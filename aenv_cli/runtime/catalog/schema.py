@@ -119,5 +119,10 @@ MIGRATIONS = [
         record TEXT NOT NULL,
         PRIMARY KEY (volume, sandbox)
     ) WITHOUT ROWID;
+
+    ALTER TABLE snapshots ADD COLUMN project TEXT NOT NULL DEFAULT '';
+    CREATE INDEX snapshots_by_project ON snapshots (project, kind, created) WHERE project != '';
+    ALTER TABLE sandboxes ADD COLUMN project TEXT NOT NULL DEFAULT '';
+    CREATE INDEX sandboxes_by_project ON sandboxes (project, started, id) WHERE project != '';
     """,
 ]

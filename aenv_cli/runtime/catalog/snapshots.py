@@ -5,12 +5,22 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import lru_cache
 
+from aenv_cli.errors import Forbidden
 from aenv_cli.observers import Observers
 from aenv_cli.registry.manifest import Manifest, Run
 from aenv_cli.registry.reference import spellings
 from aenv_cli.runtime.catalog.chains import USERS, ChainTable
-from aenv_cli.runtime.catalog.lookup import id_with_prefix
+from aenv_cli.runtime.catalog.lookup import id_with_prefix, literal, of_caller
 from aenv_cli.runtime.catalog.manifests import layers_of, with_layers, without_layers
+from aenv_cli.runtime.projects import (
+    current_caller,
+    current_project,
+    is_shared,
+    project_of,
+    qualified,
+    sees,
+    shown,
+)
 from aenv_cli.runtime.records import Snapshot, SnapshotKind, shortened
 
 _VISIBLE = "kind IN ('template', 'snapshot')"
@@ -32,7 +42,34 @@ def _manifest_of(kind: SnapshotKind, text: str, *chains: Run) -> Manifest:
     return manifest.as_origin() if kind == "template" else manifest
 
 
+def _own_key(cache_key: str) -> str:
+    """No project finds what another has cached. The key's beginning tells its kind, and so stays."""
+    project = current_project()
+    return f"{cache_key}~{project}" if project else cache_key
+
+
+def _as_shown(names: list[str]) -> tuple[str, ...]:
+    if not (project := current_project()):
+        return tuple(names)
+    return tuple(shown(name) for name in names if project_of(name) == project or is_shared(name))
+
+
+def is_seen(snapshot: Snapshot) -> bool:
+    """A project sees its own snapshots, and those that have a shared name."""
+    return sees(snapshot.project) or bool(snapshot.names)
+
+
+def check_is_own(snapshot: Snapshot) -> None:
+    if not sees(snapshot.project):
+        raise Forbidden(
+            f"{snapshot.label} is shared by the operator, so a project cannot name or remove it",
+            hint="build FROM it, or snapshot a sandbox of it, to get one of your own",
+        )
+
+
 class SnapshotTable:
+    """Names, cache keys, searches and listings are the caller's. `get` is for IDs that the node has."""
+
     def __init__(self, db: sqlite3.Connection, chains: ChainTable) -> None:
         self._db = db
         self._chains = chains
@@ -56,15 +93,16 @@ class SnapshotTable:
             snapshot.source,
         )
         self._db.execute(
-            "INSERT INTO snapshots VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT INTO snapshots VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (
                 *columns,
                 snapshot.durable,
                 snapshot.size,
                 predecessor,
-                cache_key,
+                cache_key and _own_key(cache_key),
                 owner,
                 without_layers(manifest),
+                snapshot.project,
             ),
         )
         self._chains.add(manifest.id, layers_of(manifest))
@@ -81,18 +119,22 @@ class SnapshotTable:
         return bool(self._db.execute(change, (without_layers(manifest), manifest.id)).rowcount)
 
     def _select(self, clause: str, *values: object) -> list[Snapshot]:
-        query = f"SELECT id, manifest, kind, sandbox_id, source, durable, size FROM snapshots WHERE {clause}"
+        columns = "id, manifest, kind, project, sandbox_id, source, durable, size"
+        query = f"SELECT {columns} FROM snapshots WHERE {clause}"
         return [
             Snapshot(
                 manifest=_manifest_of(kind, manifest, *self._chains.of(id_)),
                 kind=kind,
-                names=tuple(self._column("SELECT name FROM names WHERE snapshot = ? ORDER BY rowid", id_)),
+                project=project,
+                names=_as_shown(
+                    self._column("SELECT name FROM names WHERE snapshot = ? ORDER BY rowid", id_)
+                ),
                 sandbox_id=sandbox_id,
                 source=source,
                 durable=durable,
                 size=size,
             )
-            for id_, manifest, kind, sandbox_id, source, durable, size in self._db.execute(
+            for id_, manifest, kind, project, sandbox_id, source, durable, size in self._db.execute(
                 query, values
             ).fetchall()
         ]
@@ -105,6 +147,21 @@ class SnapshotTable:
 
     def get(self, snapshot_id: str) -> Snapshot | None:
         return self._first("id = ?", snapshot_id)
+
+    def seen(self, snapshot_id: str) -> Snapshot | None:
+        """Like `get`, for an ID that comes from the caller."""
+        found = self.get(snapshot_id)
+        return found if found and is_seen(found) else None
+
+    def shared_names(self) -> dict[str, str]:
+        """Return the ID for each name that the operator shares with the caller."""
+        query = "SELECT name, snapshot FROM names WHERE name = ?1 OR (name > ?1 || ':' AND name < ?1 || ';')"
+        rows = (row for name in current_caller().shared for row in self._db.execute(query, (name,)))
+        return {name: snapshot_id for name, snapshot_id in rows if is_shared(name)}
+
+    def _seen(self) -> str:
+        shared = ", ".join(map(literal, self.shared_names().values()))
+        return f"({of_caller()} OR id IN ({shared}))" if shared else of_caller()
 
     def exists(self, snapshot_id: str) -> bool:
         return bool(self._column("SELECT id FROM snapshots WHERE id = ?", snapshot_id))
@@ -126,7 +183,11 @@ class SnapshotTable:
         self._db.execute("UPDATE snapshots SET cache_key = ? WHERE id = ?", (key, snapshot_id))
 
     def named(self, name: str) -> Snapshot | None:
-        return self._first("id = (SELECT snapshot FROM names WHERE name = ?)", name)
+        """A project's own name comes before a shared one."""
+        clause = "id = (SELECT snapshot FROM names WHERE name = ?)"
+        return self._first(clause, qualified(name)) or (
+            self._first(clause, name) if is_shared(name) else None
+        )
 
     def called(self, name: str) -> Snapshot | None:
         """Like `named`, but `app` also finds what Docker's clients have named `app:latest`."""
@@ -135,7 +196,7 @@ class SnapshotTable:
     def pinned(self, reference: str) -> Snapshot | None:
         """NAME:ID stands for the user's snapshot of that ID, whichever one has the name by now."""
         name, _, snapshot_id = reference.rpartition(":")
-        found = self.get(snapshot_id) if name and not self.named(reference) else None
+        found = self.seen(snapshot_id) if name and not self.named(reference) else None
         return found if found and found.kind == "snapshot" else None
 
     def find(self, reference: str) -> Snapshot | None:
@@ -144,24 +205,30 @@ class SnapshotTable:
 
     def with_prefix(self, prefix: str) -> Snapshot | None:
         """It may be that of the long ID which Docker's clients show."""
-        visible = f"(SELECT id FROM snapshots WHERE +{_VISIBLE})"
+        visible = f"(SELECT id FROM snapshots WHERE +{_VISIBLE} AND {self._seen()})"
         found = id_with_prefix(self._db, visible, shortened(prefix.removeprefix("sha256:")), "snapshot")
         return self.get(found) if found else None
 
     def cached(self, key: str) -> Snapshot | None:
-        return self._first("cache_key = ?", key)
+        return self._first("cache_key = ?", _own_key(key))
 
     def release_key(self, key: str) -> None:
-        self._db.execute("UPDATE snapshots SET cache_key = NULL WHERE cache_key = ?", (key,))
+        self._db.execute("UPDATE snapshots SET cache_key = NULL WHERE cache_key = ?", (_own_key(key),))
 
     def pulled_from(self, source: str) -> Snapshot | None:
-        return self._first(f"source = ? AND source != '' AND +{_VISIBLE} ORDER BY created DESC", source)
+        """Not even the operator gets a project's copy, which may have come from a mirror of its choice."""
+        clause = f"source = ? AND source != '' AND +project = ? AND +{_VISIBLE} ORDER BY created DESC"
+        return self._first(clause, source, current_project())
 
     def names_under(self, prefix: str) -> list[str]:
-        return self._column("SELECT name FROM names WHERE name >= ?1 AND name < ?1 || x'ff'", prefix)
+        own = self._column(
+            "SELECT name FROM names WHERE name >= ?1 AND name < ?1 || x'ff'", qualified(prefix)
+        )
+        return [*map(shown, own)] or [name for name in self.shared_names() if name.startswith(prefix)]
 
     def all_names(self) -> list[str]:
-        return self._column("SELECT name FROM names ORDER BY name")
+        own = self._column(f"SELECT name FROM names JOIN snapshots ON id = snapshot WHERE {of_caller()}")
+        return sorted({*_as_shown(own), *self.shared_names()})
 
     def newest_first(
         self, kinds: Iterable[SnapshotKind], *, before: tuple[datetime, str] | None = None
@@ -169,18 +236,23 @@ class SnapshotTable:
         """Read a page at a time, so that a caller who stops early pays only for what it took."""
         kinds = list(kinds)
         marks = ", ".join("?" * len(kinds))
-        clause = f"kind IN ({marks}) AND (created, id) < (?, ?) ORDER BY created DESC, id DESC"
+        clause = f"kind IN ({marks}) AND {self._seen()} AND (created, id) < (?, ?)"
+        clause += " ORDER BY created DESC, id DESC"
         cursor = (before[0].timestamp(), before[1]) if before else (float("inf"), "")
         while page := self._select(f"{clause} LIMIT {_PAGE}", *kinds, *cursor):
             yield from page
             cursor = (page[-1].manifest.created.timestamp(), page[-1].id)
 
     def set_name(self, name: str, snapshot_id: str) -> None:
-        self._db.execute("REPLACE INTO names VALUES (?, ?)", (name, snapshot_id))
+        if current_project() and (snapshot := self.get(snapshot_id)):
+            check_is_own(snapshot)
+        self._db.execute("REPLACE INTO names VALUES (?, ?)", (qualified(name), snapshot_id))
         self.on_change.notify(snapshot_id)
 
     def remove_name(self, name: str) -> None:
-        for snapshot_id in self._column("DELETE FROM names WHERE name = ? RETURNING snapshot", name):
+        for snapshot_id in self._column(
+            "DELETE FROM names WHERE name = ? RETURNING snapshot", qualified(name)
+        ):
             self.on_change.notify(snapshot_id)
 
     def reveal(self, snapshot_id: str, kind: SnapshotKind, source: str) -> None:
@@ -192,6 +264,7 @@ class SnapshotTable:
     def hide(self, snapshot_id: str) -> list[str]:
         """Make a snapshot, and those cached for it, internal. Return their IDs."""
         if snapshot := self.get(snapshot_id):
+            check_is_own(snapshot)
             # So a template stays its sandboxes' origin, and a snapshot that is pulled again does not expire.
             self._set_manifest(snapshot.manifest.model_copy(update={"expires_at": None}))
         self._db.execute("DELETE FROM names WHERE snapshot = ?", (snapshot_id,))
@@ -237,6 +310,27 @@ class SnapshotTable:
         )
         query = f"{USERS} SELECT id FROM users CROSS JOIN snapshots USING (id) WHERE {lasting} LIMIT 1"
         return bool(self._column(query, layer))
+
+    def layers_of_project(self) -> tuple[set[str], set[str]]:
+        """Return the layers of the caller's templates and snapshots, and those that it needs beside them.
+
+        Neither has a layer of a shared template.
+        """
+        own = f"SELECT id FROM snapshots WHERE {of_caller()} AND"
+        sandboxes = (
+            f"SELECT {column} FROM sandboxes WHERE {of_caller()}" for column in ("snapshot", "salvage")
+        )
+        shared = self._layers_of(", ".join(map(literal, self.shared_names().values())))
+        visible = self._layers_of(f"{own} {_VISIBLE}")
+        hidden = self._layers_of(" UNION ".join([f"{own} kind = 'cached'", *sandboxes]))
+        return visible - shared, hidden - visible - shared
+
+    def _layers_of(self, snapshots: str) -> set[str]:
+        query = f"""WITH RECURSIVE used (link) AS (
+                SELECT top FROM chains WHERE snapshot IN ({snapshots})
+                UNION SELECT below FROM used JOIN links ON id = link
+            ) SELECT layer FROM used JOIN links ON id = link"""
+        return set(self._column(query))
 
     def count_by_kind(self) -> dict[str, int]:
         return dict(self._db.execute("SELECT kind, count(*) FROM snapshots GROUP BY kind"))

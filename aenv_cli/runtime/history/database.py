@@ -8,7 +8,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from aenv_cli.errors import AenvError, Incompatible
+from aenv_cli.runtime.catalog.lookup import of_caller
 from aenv_cli.runtime.history.models import Removal, SandboxHistory, Step
+from aenv_cli.runtime.projects import qualified
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,8 @@ MIGRATIONS = [
     CREATE TABLE removals (id TEXT PRIMARY KEY, name TEXT NOT NULL, time REAL NOT NULL, cause TEXT NOT NULL);
     CREATE INDEX removals_by_name ON removals (name) WHERE name != '';
     CREATE INDEX removals_by_time ON removals (time);
-    """
+    """,
+    "ALTER TABLE removals ADD COLUMN project TEXT NOT NULL DEFAULT ''",
 ]
 
 
@@ -121,22 +124,26 @@ class HistoryDatabase:
             self._db.execute("DELETE FROM removals WHERE id = ?", (sandbox_id,))
 
     def add_removal(self, removal: Removal) -> None:
-        row = (removal.sandbox_id, removal.name, removal.time.timestamp(), removal.cause)
+        name = qualified(removal.name, removal.project)
+        row = (removal.sandbox_id, name, removal.time.timestamp(), removal.cause, removal.project)
         with self._writing():
-            self._db.execute("REPLACE INTO removals VALUES (?, ?, ?, ?)", row)
+            self._db.execute("REPLACE INTO removals VALUES (?, ?, ?, ?, ?)", row)
 
     def removal(self, reference: str) -> Removal | None:
         """Find a removed sandbox by its ID, a unique prefix of that, or as the last to have had a name."""
-        select = "SELECT * FROM removals WHERE"
+        select = f"SELECT * FROM removals WHERE {of_caller()} AND"
         rows = (
             self._rows(f"{select} id = ?", reference)
-            or self._rows(f"{select} name = ? AND name != '' ORDER BY time DESC LIMIT 1", reference)
+            or self._rows(
+                f"{select} name = ? AND name != '' ORDER BY time DESC LIMIT 1", qualified(reference)
+            )
             or self._rows(f"{select} id >= ?1 AND id < ?1 || '~' AND ?1 != '' LIMIT 2", reference)
         )
         if len(rows) != 1:
             return None
-        sandbox_id, name, time, cause = rows[0]
-        return Removal(sandbox_id=sandbox_id, name=name, time=datetime.fromtimestamp(time, UTC), cause=cause)
+        sandbox_id, key, seconds, cause, project = rows[0]
+        name, time = key.rpartition("~")[2], datetime.fromtimestamp(seconds, UTC)
+        return Removal(sandbox_id=sandbox_id, name=name, time=time, cause=cause, project=project)
 
     def outdated(self, before: datetime) -> list[str]:
         """The sandboxes that were removed before a time, and the oldest of too many."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from aenv_cli.observers import Observers
+from aenv_cli.runtime.projects import sees
 from aenv_cli.runtime.records import Sandbox, now
 
 BACKLOG = 2048
@@ -75,7 +76,8 @@ class Events:
                 if until and event.time > until:
                     return
                 position += 1
-                yield event
+                if event.sandbox and sees(event.sandbox.project):
+                    yield event
             elif until and until <= now():
                 return
             else:

@@ -3,6 +3,7 @@
 from datetime import datetime
 
 from aenv_cli.registry.manifest import Record
+from aenv_cli.runtime.records import Sandbox, now
 
 
 def step_name(sandbox_id: str, number: int | str) -> str:
@@ -36,6 +37,13 @@ class Removal(Record):
     name: str = ""
     time: datetime
     cause: str
+    project: str = ""
+
+    @classmethod
+    def of(cls, sandbox: Sandbox, cause: str) -> "Removal":
+        return cls(
+            sandbox_id=sandbox.id, name=sandbox.options.name, time=now(), cause=cause, project=sandbox.project
+        )
 
 
 class SandboxHistory(Record):

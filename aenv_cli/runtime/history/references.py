@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from aenv_cli.errors import NotFound
 from aenv_cli.runtime.coordinator import Coordinator
-from aenv_cli.runtime.history.models import step_name
 from aenv_cli.runtime.history.service import History
 from aenv_cli.runtime.records import Sandbox, is_id
 from aenv_cli.runtime.snapshot.service import Snapshots
@@ -44,7 +43,7 @@ class StepReferences:
             raise NotFound(
                 f"no snapshot {reference!r}, and no sandbox {sandbox!r}", hint="`aenv ls` lists the sandboxes"
             )
-        if self._snapshots.exactly(name := step_name(sandbox_id, number)):
+        if self._snapshots.exactly(name := self._history.snapshot_name(sandbox_id, number)):
             return name
         raise self._explain(sandbox_id, number)
 

@@ -44,7 +44,7 @@ class History:
         # The steps that somebody follows, by sandbox and command. They are stored as `node_died`, which is
         # what they come to if nothing more is written.
         self._running: dict[str, dict[str, Step]] = {}
-        self.removal = database.removal
+        self.removal, self.snapshot_name = database.removal, snapshots.name
         events.on_event.add(self._follow)
 
     def begin(self, sandbox_id: str, command_id: str, command: str, *, session: str = "") -> None:

@@ -8,6 +8,7 @@ from aenv_cli.config import Settings
 from aenv_cli.errors import Busy
 from aenv_cli.files import read_small
 from aenv_cli.runtime.machine.running import RunningMachines
+from aenv_cli.runtime.projects import unscoped
 from aenv_cli.runtime.sandbox.activity import Activity
 from aenv_cli.runtime.sandbox.idle import IdleWatch
 
@@ -40,7 +41,8 @@ class MemoryBudget:
     async def reserving(self) -> AsyncIterator[None]:
         """Hold the memory for one more machine while it starts."""
         if self._is_short():
-            await self._make_room()
+            with unscoped():
+                await self._make_room()
         self._starting += 1
         try:
             yield

@@ -7,7 +7,8 @@ from datetime import datetime
 from aenv_cli.observers import Observers
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.history import Events, HistoryDatabase, Removal, publish_change
-from aenv_cli.runtime.records import STATES, Event, Sandbox, SandboxState, Snapshot, now
+from aenv_cli.runtime.projects import sees
+from aenv_cli.runtime.records import STATES, Event, Sandbox, SandboxState, Snapshot
 from aenv_cli.runtime.sandbox.errors import no_sandbox
 from aenv_cli.runtime.snapshot.durability import Durability
 from aenv_cli.runtime.snapshot.service import Snapshots
@@ -35,6 +36,11 @@ class SandboxRecords:
 
     def get(self, sandbox_id: str) -> Sandbox | None:
         return self._table.get(sandbox_id)
+
+    def seen(self, sandbox_id: str) -> Sandbox | None:
+        """Like `get`, for an ID that comes from the caller."""
+        found = self._table.get(sandbox_id)
+        return found if found and sees(found.project) else None
 
     def look_up(self, reference: str) -> Sandbox | None:
         """Find a sandbox by its ID, its name or a unique prefix of the ID."""
@@ -70,8 +76,8 @@ class SandboxRecords:
     def events(self, sandbox_id: str) -> list[Event]:
         return self._table.events(sandbox_id)
 
-    def check_name_is_free(self, name: str) -> None:
-        self._table.check_name_is_free(name)
+    def check_name_is_free(self, name: str, project: str | None = None) -> None:
+        self._table.check_name_is_free(name, project)
 
     def commit(self, sandbox: Sandbox, event: str = "", adding: Snapshot | None = None) -> Sandbox:
         """Store a sandbox's record, together with the snapshot that it has just made."""
@@ -113,8 +119,7 @@ class SandboxRecords:
 
     def delete(self, sandbox: Sandbox, cause: str = "removed") -> None:
         # First, so that no history is left with nothing to end it. It counts only once the record has gone.
-        removal = Removal(sandbox_id=sandbox.id, name=sandbox.options.name, time=now(), cause=cause)
-        self._history.add_removal(removal)
+        self._history.add_removal(Removal.of(sandbox, cause))
         self._drop(sandbox, "removed", cause)
 
     def move_out(self, sandbox: Sandbox) -> None:

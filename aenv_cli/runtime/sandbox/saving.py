@@ -136,4 +136,11 @@ def _snapshot_of(
     manifest = saved.manifest.model_copy(update={"parent": sandbox.parent_id})
     if kind != "internal":  # The sandbox's own record has them for its resumes and forks.
         manifest = with_options(manifest, sandbox.options)
-    return Snapshot(manifest=manifest, kind=kind, names=names, sandbox_id=sandbox.id, size=saved.size)
+    return Snapshot(
+        manifest=manifest,
+        kind=kind,
+        project=sandbox.project,
+        names=names,
+        sandbox_id=sandbox.id,
+        size=saved.size,
+    )

@@ -15,6 +15,7 @@ from aenv_cli.runtime.machine.instance import Instance
 from aenv_cli.runtime.machine.outages import describe_failure
 from aenv_cli.runtime.machine.running import RunningMachines
 from aenv_cli.runtime.network import EgressRules
+from aenv_cli.runtime.projects import current_project
 from aenv_cli.runtime.records import (
     MainProcess,
     Sandbox,
@@ -75,7 +76,7 @@ class Sandboxes:
         self._coordinator = coordinator
         self.starts = starter.starts
         # Callers read the records as they are. Every change goes through a method below.
-        self.find, self.look_up, self.get = records.find, records.look_up, records.get
+        self.find, self.look_up, self.get = records.find, records.look_up, records.seen
         self.by_start, self.count, self.names = records.by_start, records.count, records.names
         self.events, self.on_change = records.events, records.on_change
 
@@ -120,6 +121,7 @@ class Sandboxes:
         manifest = snapshot.manifest
         sandbox = Sandbox(
             id=new_id(),
+            project=current_project(),
             options=inherit(options, manifest),
             state="paused",
             template_id=template.id,
@@ -138,7 +140,7 @@ class Sandboxes:
     async def rename(self, reference: str, name: str) -> Sandbox:
         check_name(name)
         async with self._supervisor.locked(reference) as sandbox:
-            self._records.check_name_is_free(name)
+            self._records.check_name_is_free(name, sandbox.project)
             renamed = sandbox.but(options=sandbox.options.model_copy(update={"name": name}))
             await self._coordinator.reserve_name(renamed)
             return self._records.commit(renamed, f"renamed to {name}")

@@ -13,6 +13,7 @@ from aenv_cli.runtime.machine.instance import Ending, Instance
 from aenv_cli.runtime.machine.outages import Urgency
 from aenv_cli.runtime.machine.running import RunningMachines
 from aenv_cli.runtime.machine.services import HostServices, machines_folder
+from aenv_cli.runtime.projects import unscoped
 from aenv_cli.runtime.records import Sandbox
 from aenv_cli.runtime.sandbox.adoption import Adoption
 from aenv_cli.runtime.sandbox.crashes import Crash, Crashes
@@ -153,7 +154,8 @@ class Supervisor:
         """Return the host's services. They start at the first need, so that a listing needs no hypervisor."""
         if self._host and self._adoption.is_done and self._host.storage.alive:
             return self._host
-        return await self._start_services()
+        with unscoped():
+            return await self._start_services()
 
     @uninterruptible
     async def _start_services(self) -> HostServices:

@@ -4,6 +4,8 @@ from aenv_cli.errors import NotFound
 from aenv_cli.registry.manifest import Manifest
 from aenv_cli.registry.reference import spellings
 from aenv_cli.runtime.catalog import Catalog
+from aenv_cli.runtime.catalog.snapshots import check_is_own
+from aenv_cli.runtime.projects import sees, within
 from aenv_cli.runtime.records import Sandbox, Snapshot, check_name, new_id, now
 from aenv_cli.runtime.snapshot.durability import Durability
 
@@ -27,13 +29,15 @@ class Snapshots:
 
     def exactly(self, name_or_id: str) -> Snapshot | None:
         """Like `look_up`, but a prefix finds nothing."""
-        found = self._table.named(name_or_id) or self._table.get(name_or_id) or self._table.pinned(name_or_id)
+        found = (
+            self._table.named(name_or_id) or self._table.seen(name_or_id) or self._table.pinned(name_or_id)
+        )
         return found if found and found.kind in ("template", "snapshot") else None
 
     def parent_of(self, state: Sandbox | Snapshot) -> Snapshot | None:
-        return self._table.get(
-            (state.parent_id if isinstance(state, Sandbox) else state.manifest.parent) or ""
-        )
+        """A shared template does not share its parent."""
+        get = self._table.get if sees(state.project) else self._table.seen
+        return get((state.parent_id if isinstance(state, Sandbox) else state.manifest.parent) or "")
 
     def find(self, reference: str) -> Snapshot:
         if snapshot := self.look_up(reference):
@@ -57,7 +61,7 @@ class Snapshots:
         cache_key: str | None = None,
         owner: str | None = None,
     ) -> Snapshot:
-        with self._catalog.transaction():
+        with self._catalog.transaction(), within(snapshot.project):
             self._table.add(snapshot, predecessor=predecessor, cache_key=cache_key, owner=owner)
             for name in snapshot.names:
                 self.name(snapshot.id, name)
@@ -81,12 +85,13 @@ class Snapshots:
         with self._catalog.transaction():
             holder = self._table.named(name)
             self._table.set_name(name, snapshot_id)
-            if holder and holder.id != snapshot_id and holder.kind == "template" and holder.names == (name,):
+            is_replaced = holder and holder.id != snapshot_id and sees(holder.project)
+            if holder and is_replaced and holder.kind == "template" and holder.names == (name,):
                 self.discard(holder.id)
 
     def remove(self, reference: str) -> Snapshot:
         """Remove a name; with the last one, or by ID, the snapshot. Sandboxes keep what they use."""
-        snapshot = self.find(reference)
+        check_is_own(snapshot := self.find(reference))
         name = next((name for name in spellings(reference) if name in snapshot.names), None)
         with self._catalog.transaction():
             if name and len(snapshot.names) > 1:

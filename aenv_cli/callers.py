@@ -1,7 +1,7 @@
-"""The caller of the request that is being served. Tasks and `asyncio.to_thread` inherit it."""
+"""The caller of the request that is being served. Tasks and threads that do its work inherit it."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -17,6 +17,10 @@ class Caller:
     # Empty for the operator, as whom the node also does its own work.
     project: str = ""
     grants: frozenset[Grant] = frozenset()
+    # The names of the operator's templates that every project may use.
+    shared: frozenset[str] = frozenset()
+    # The digest of its key, by which other nodes know it.
+    key: str = ""
 
 
 OPERATOR = Caller()
@@ -40,9 +44,14 @@ def acting_as(caller: Caller) -> Iterator[None]:
         _caller.reset(token)
 
 
+def within(project: str) -> AbstractContextManager[None]:
+    """For what the node or the operator does to a project's object, whose names are that project's."""
+    return nullcontext() if project == current_project() else acting_as(Caller(project))
+
+
 def unscoped() -> AbstractContextManager[None]:
     """For work that a request sets off and that concerns every project, such as a timer or a collection."""
-    return acting_as(OPERATOR)
+    return within("")
 
 
 def sees(project: str) -> bool:
