@@ -8,6 +8,8 @@ import pytest
 from e2b import ConnectionConfig, Sandbox, SandboxException, SandboxQuery, Template
 from e2b.api.client.api.tags import get_templates_template_id_tags_count as count_tags
 from e2b.api.client.api.tags import get_templates_template_id_tags_exists as has_tag
+from e2b.api.client.api.tags import get_templates_template_id_tags_groups as tag_groups
+from e2b.api.client.api.tags import get_templates_template_id_tags_tag_assignments as tag_assignments
 from e2b.api.client.api.templates import get_default_templates
 from e2b.api.client.api.templates import get_templates_template_id_builds_build_id_logs as build_logs
 from e2b.api.client.api.templates import get_templates_template_id_builds_build_id_status as build_status
@@ -50,8 +52,15 @@ def test_a_builds_log_its_tags_and_its_visibility(server, api):
     Template.assign_tags("routes:v1", ["stable"])
     assert count_tags.sync(template, client=api).total == 2
     assert [has_tag.sync(template, client=api, tag=tag).exists for tag in ("stable", "v2")] == [True, False]
-    for path in ("groups", "v1/assignments"):
-        assert server.api.get(f"/templates/{template}/tags/{path}").status_code == 501
+    first = tag_groups.sync(template, client=api, tags_limit=1)
+    second = tag_groups.sync(template, client=api, tags_cursor=first.next_cursor)
+    assert ([one.tag for one in first.tags + second.tags], second.next_cursor) == (["v1", "stable"], None)
+    (assignment,) = tag_assignments.sync(template, "v1", client=api).data
+    assert (str(assignment.build_id), first.tags[0].assignments) == (build, [assignment])
+
+    older = server.api.post("/v2/templates", json={"alias": "routes"})
+    assert (older.status_code, older.json()["templateID"]) == (202, template)
+    assert build_status.sync(template, older.json()["buildID"], client=api).status == "waiting"
 
     private, public = (TemplateUpdateRequest(public=one) for one in (False, True))
     assert update_template.sync(template, client=api, body=private).names == ["routes"]

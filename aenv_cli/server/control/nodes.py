@@ -4,12 +4,13 @@ import platform
 import shutil
 import socket
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, Literal
 
 import psutil
 from fastapi import Request
 
 from aenv_cli import __version__
-from aenv_cli.errors import NotFound
+from aenv_cli.errors import Conflict, NotFound
 from aenv_cli.runtime.node import Node
 from aenv_cli.runtime.records import Sandbox
 from aenv_cli.runtime.vmm.host import cpu_info
@@ -19,6 +20,10 @@ from aenv_cli.server.dispatch import (
     About,
     Dispatch,
 )
+from aenv_cli.server.views import Wire
+
+if TYPE_CHECKING:
+    from aenv_cli.cluster import Cluster
 
 router = api_router("nodes")
 
@@ -77,6 +82,17 @@ def describe(service: Service) -> dict[str, object]:
     } | (cluster.describe(cluster.lease.member) if cluster else {})
 
 
+def cluster_of(request: Request) -> "Cluster":
+    if cluster := service_of(request).cluster:
+        return cluster
+    raise Conflict("this node is not in a cluster", hint="`aenv serve --etcd URL --store URL` makes one")
+
+
+def _check_is_this(node: Node, node_id: str) -> None:
+    if node_id != node.id:
+        raise NotFound(f"no node {node_id!r}", hint="GET /nodes lists them")
+
+
 @router.get("/health", status_code=204)
 async def health() -> None:
     """The only route that needs no key."""
@@ -91,7 +107,18 @@ async def list_nodes(request: Request) -> list[dict[str, object]]:
 @router.get("/nodes/{node_id}")
 @Dispatch(About.NODE, by=("node_id",))
 async def get_node(node_id: str, node: NodeDep, request: Request) -> dict[str, object]:
-    if node_id != node.id:
-        raise NotFound(f"no node {node_id!r}", hint="GET /nodes lists them")
+    _check_is_this(node, node_id)
     templates = [snapshot.id for snapshot in node.snapshots.newest_first(["template"])]
     return describe(service_of(request)) | {"cachedBuilds": templates}
+
+
+class NodeStatus(Wire):
+    status: Literal["ready", "draining"]
+
+
+@router.post("/nodes/{node_id}", status_code=204)
+@Dispatch(About.NODE, by=("node_id",))
+async def set_node_status(node_id: str, body: NodeStatus, node: NodeDep, request: Request) -> None:
+    """A draining node takes no new sandboxes, and keeps those that it has."""
+    _check_is_this(node, node_id)
+    await cluster_of(request).cordon(body.status == "draining")

@@ -5,7 +5,6 @@ from typing import Annotated
 
 from pydantic import Field
 
-from aenv_cli.errors import Unsupported
 from aenv_cli.runtime.build.tags import template_not_found
 from aenv_cli.server.context import NodeDep, api_router
 from aenv_cli.server.control.templates_views import Family
@@ -91,12 +90,3 @@ async def count_tags(reference: str, node: NodeDep) -> TagCount:
 async def has_tag(reference: str, tag: str, node: NodeDep) -> TagExists:
     """Tags keep their letter case."""
     return TagExists(exists=tag.strip() in Family.find(node, reference).tags, normalized_tag=tag.strip())
-
-
-@router.get("/templates/{reference:path}/tags/groups", include_in_schema=False)
-@router.get("/templates/{reference:path}/tags/{tag}/assignments", include_in_schema=False)
-async def history() -> None:
-    raise Unsupported(
-        "aenv keeps no history of a tag's assignments",
-        hint="GET /templates/{id}/tags lists the build that each tag stands for now",
-    )

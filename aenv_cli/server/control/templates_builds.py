@@ -20,7 +20,7 @@ from aenv_cli.runtime.templates import Shape
 from aenv_cli.server.auth import SIGNED_PREFIX, same_secret
 from aenv_cli.server.context import NodeDep, access_for, api_router, limited
 from aenv_cli.server.control.telemetry import Level, Moment
-from aenv_cli.server.control.templates_views import Family
+from aenv_cli.server.control.templates_views import Family, TemplateInfo
 from aenv_cli.server.dispatch import (
     NEW_BUILD,
     About,
@@ -139,6 +139,15 @@ async def reserve(body: NewBuild, node: NodeDep) -> Reserved:
         aliases=[build.name],
         tags=list(build.tags),
     )
+
+
+@router.post("/v2/templates", status_code=202)
+@NEW_BUILD
+async def reserve_v2(body: NewBuild, node: NodeDep) -> TemplateInfo:
+    """Older SDKs call this one."""
+    reserved = await reserve(body, node)
+    new = {"build_id": reserved.build_id, "names": reserved.names, "aliases": reserved.aliases}
+    return Family.named(node, reserved.names[0]).info().model_copy(update=new)
 
 
 def _signature(node: Node, key: str, expires: int) -> str:

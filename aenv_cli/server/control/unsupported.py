@@ -28,18 +28,12 @@ async def accounts() -> None:
 
 
 @router.post("/templates", include_in_schema=False)
-@router.post("/v2/templates", include_in_schema=False)
 @router.post("/templates/{rest:path}", include_in_schema=False)
 async def older_builds() -> None:
     raise Unsupported(
-        "aenv does not offer E2B's deprecated routes for builds",
+        "aenv does not offer E2B's first way to build, which pushes an image to E2B's registry",
         hint="use an SDK's Template.build, or `aenv build`",
     )
-
-
-@router.post("/nodes/{node_id}", include_in_schema=False)
-async def node_status() -> None:
-    raise Unsupported("aenv does not set a node's status by this route", hint="see `aenv node --help`")
 
 
 @router.get("/unstable/sandboxes/{rest}/record", include_in_schema=False)

@@ -1,13 +1,10 @@
 """The nodes of a cluster. Its gateway sends a request to the node that the query's `node` names."""
 
-from typing import TYPE_CHECKING
-
 from fastapi import Request, Response
 
-from aenv_cli.errors import Conflict
 from aenv_cli.registry.progress import Progress, Step
 from aenv_cli.server.context import service_of
-from aenv_cli.server.control.nodes import describe
+from aenv_cli.server.control.nodes import cluster_of, describe
 from aenv_cli.server.dispatch import (
     SURVEY,
     About,
@@ -18,20 +15,11 @@ from aenv_cli.server.native.routing import Body, native_router
 from aenv_cli.server.native.streams import with_progress
 from aenv_cli.server.views import Text
 
-if TYPE_CHECKING:
-    from aenv_cli.cluster import Cluster
-
 router = native_router()
 
 
 class Drain(Body):
     until_restart: bool = False
-
-
-def _cluster(request: Request) -> "Cluster":
-    if cluster := service_of(request).cluster:
-        return cluster
-    raise Conflict("this node is not in a cluster", hint="`aenv serve --etcd URL --store URL` makes one")
 
 
 @router.get("/nodes")
@@ -44,7 +32,7 @@ async def list_nodes(request: Request) -> list[dict[str, object]]:
 @Dispatch(About.NODE, by=("node",))
 async def drain(body: Drain, request: Request, node: Text = "") -> Response:
     """Cordon a node, stream the progress of its sandboxes' moves, and then their count and the `failures`."""
-    cluster = _cluster(request)
+    cluster = cluster_of(request)
 
     async def work(progress: Progress) -> object:
         await cluster.cordon(True, lasting=not body.until_restart)
@@ -59,10 +47,10 @@ async def drain(body: Drain, request: Request, node: Text = "") -> Response:
 @router.post("/nodes/uncordon", status_code=204)
 @Dispatch(About.NODE, by=("node",))
 async def uncordon(request: Request, node: Text = "") -> None:
-    await _cluster(request).cordon(False)
+    await cluster_of(request).cordon(False)
 
 
 @router.delete("/nodes", status_code=204)
 async def remove(node: Text, request: Request) -> None:
     """Forget a node that is gone for good, and the sandboxes that were lost with it."""
-    await _cluster(request).remove_node(node)
+    await cluster_of(request).remove_node(node)
