@@ -5,6 +5,8 @@ from datetime import datetime
 from typing import Annotated, Literal
 
 from fastapi import Query
+from pydantic import ConfigDict
+from pydantic.alias_generators import to_camel
 
 from aenv_cli.errors import InvalidInput
 from aenv_cli.server.context import NodeDep, api_router
@@ -17,6 +19,9 @@ router = api_router("templates", dispatch=about_template("reference"))
 
 
 class Assignment(Wire):
+    # Unlike E2B's other IDs, these end in `Id`.
+    model_config = ConfigDict(alias_generator=to_camel)
+
     assignment_id: str
     build_id: str
     assigned_at: datetime
