@@ -38,6 +38,11 @@ static void confine(uint32_t channel, struct cursor *request)
     channel_send_end(channel, confine_set(request));
 }
 
+static void private_addresses(uint32_t channel, struct cursor *request)
+{
+    channel_send_end(channel, network_set_private(request));
+}
+
 static void memory(uint32_t channel, struct cursor *request)
 {
     (void)request;
@@ -103,6 +108,7 @@ static const struct {
     [42] = {.direct = memory},                          /* MEMORY */
     [43] = {.task = cache_keep},                        /* KEEP_CACHE */
     [44] = {.task = cache_trim},                        /* TRIM_CACHE */
+    [45] = {.direct = private_addresses},               /* PRIVATE_ADDRESSES */
 };
 
 uint8_t requests_last_operation(void)

@@ -13,6 +13,8 @@ void identity_start(void);
 struct failure identity_apply(struct identity *identity);
 
 struct failure network_setup(struct cursor *request);
+/* Leaves eth0 with exactly these addresses beside its first. */
+struct failure network_set_private(struct cursor *request);
 /* eth0's address as it is now, or INADDR_ANY. */
 struct in_addr network_address(void);
 

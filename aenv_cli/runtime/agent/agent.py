@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from ipaddress import IPv4Address, IPv4Interface
 from signal import SIGKILL
 from typing import Self
 
@@ -117,6 +118,12 @@ class Agent:
     async def refresh(self, identity: Identity) -> None:
         """Set the clock and the hostname, and reseed the kernel's random numbers."""
         await call(self._link, Request(Op.REFRESH, identity.encode(), "set the clock, entropy and hostname"))
+
+    async def set_private_addresses(self, addresses: Sequence[IPv4Interface], gateway: str) -> None:
+        """Give the guest exactly these addresses beside its first, each with a route to its subnet."""
+        pairs = (int(part) for one in addresses for part in (one.ip, one.netmask))
+        payload = pack(int(IPv4Address(gateway)), len(addresses), *pairs)
+        await call(self._link, Request(Op.PRIVATE_ADDRESSES, payload, "set the guest's private addresses"))
 
     async def ping(self, timeout: float = PING_SECONDS) -> None:
         """Once it returns, all that was sent before it is in the guest, and so in the next snapshot."""

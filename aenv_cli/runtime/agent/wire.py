@@ -102,6 +102,7 @@ class Op(IntEnum):
     MEMORY = 42
     KEEP_CACHE = 43
     TRIM_CACHE = 44
+    PRIVATE_ADDRESSES = 45
 
 
 # The agents of aenv 0.1 have the operations up to this one, and leave that field of the welcome at 0.

@@ -11,6 +11,7 @@ from aenv_cli.runtime.network.addresses import (
     USER_NETDEV_OPTIONS,
 )
 from aenv_cli.runtime.network.network import Link, Network, probe
+from aenv_cli.runtime.network.private import Peering
 from aenv_cli.runtime.network.rules import EgressRules
 
 __all__ = [
@@ -25,5 +26,6 @@ __all__ = [
     "EgressRules",
     "Link",
     "Network",
+    "Peering",
     "probe",
 ]

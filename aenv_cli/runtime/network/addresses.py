@@ -19,6 +19,8 @@ HOST_NAME = "host.aenv.internal"
 
 TAP_NAME = "tap0"
 UPLINK_NAME = "uplink"
+# Starts the names of a slot's links to the routers of private networks.
+PEER_PREFIX = "peer"
 # Starts the name of every link and table that any node makes on the host.
 NAME_PREFIX = "aenv"
 

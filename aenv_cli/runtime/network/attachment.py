@@ -16,6 +16,7 @@ from aenv_cli.files import write_small
 from aenv_cli.registry.manifest import Record
 from aenv_cli.runtime.network import rulesets
 from aenv_cli.runtime.network.kernel import off_loop
+from aenv_cli.runtime.network.private import Peering
 from aenv_cli.runtime.network.rules import AllowedNames, EgressRules
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ class Attachment:
         self.sandbox_id, self.kind = sandbox_id, kind
         self.slot: Slot | None = None
         self.listener: Listener | None = None
+        self.peering = Peering()
         self.lock = asyncio.Lock()
         self._stem = f"{folder}/{hashlib.sha256(sandbox_id.encode()).hexdigest()[:32]}"
         # Oldest first. Answers for every name are kept, since a later rule may allow it.
@@ -124,6 +126,9 @@ class Attachment:
                 if not self._closed:
                     self.save()
                 raise
+
+    def peers(self, name: str) -> Sequence[IPv4Address]:
+        return self.peering.resolve(name)
 
     def resolves(self, name: str) -> bool:
         return not self._only_allowed or name in self._names

@@ -14,6 +14,7 @@ from aenv_cli.runtime.network import kernel
 from aenv_cli.runtime.network.addresses import TAP_NAME
 from aenv_cli.runtime.network.attachment import Attachment, Kind, Learnt
 from aenv_cli.runtime.network.policy import Policy
+from aenv_cli.runtime.network.private import Peering, Routers
 from aenv_cli.runtime.network.rules import EgressRules
 from aenv_cli.runtime.tasks import in_background, step
 
@@ -87,6 +88,7 @@ class Network:
         self._pool: Pool | None = None
         self._pool_lock = asyncio.Lock()
         self._resolver: Resolver | None = None
+        self._routers = Routers(folder.with_name("routers"))
         self._attached: dict[str, Attachment] = {}
         self._releases: set[asyncio.Task[object]] = set()
         self._stopped = False
@@ -167,6 +169,15 @@ class Network:
         with step(f"change the rules of sandbox {sandbox_id}"):
             await attachment.change(rules)
 
+    async def join(self, sandbox_id: str, peering: Peering) -> None:
+        """Put a sandbox on exactly these private networks. Only a TAP device leads to other members."""
+        if attachment := self._attached.get(sandbox_id):
+            async with attachment.lock:
+                attachment.peering = peering
+                if attachment.slot and attachment.kind == "tap" and sandbox_id in self._attached:
+                    with step(f"link sandbox {sandbox_id} to its private networks"):
+                        await self._routers.link(attachment.slot.namespace, peering)
+
     def lend(self, sandbox_id: str) -> tuple[str, str]:
         """Return the path and the address of a sandbox's slot, if it has one. The slot is not reused."""
         attachment = self._attached.get(sandbox_id)
@@ -211,6 +222,7 @@ class Network:
         had_slots = any(path.suffix != ".json" for path in self._folder.iterdir())
         if self.kind == "tap" or (had_slots and not _namespace_obstacle()):
             await self._start_pool(slot_names, resolv_conf)
+        await self._routers.recover(one.slot.namespace for one in slot_names.values() if one.slot)
         for attachment in slot_names.values():
             if attachment.slot is None:
                 await self.detach(attachment.sandbox_id)
@@ -251,6 +263,7 @@ class Network:
             await asyncio.gather(*attachment.listener.tasks, return_exceptions=True)
         async with attachment.lock:
             if attachment.slot and self._pool:
+                await self._routers.link(attachment.slot.namespace, Peering())
                 self._pool.give_back(attachment.slot)
 
     def _check(self, kind: Kind, rules: EgressRules) -> None:

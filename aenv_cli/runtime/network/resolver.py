@@ -37,6 +37,7 @@ _OWN_TTL = 10
 class Gate(Protocol):
     """A sandbox's say in its own queries."""
 
+    def peers(self, name: str) -> Sequence[IPv4Address]: ...
     def resolves(self, name: str) -> bool: ...
     async def learn(self, name: str, addresses: Sequence[IPv4Address]) -> None: ...
 
@@ -76,14 +77,16 @@ class Resolver:
             return
         question = reply.question[0]
         name = question.name.to_text(omit_final_dot=True).lower()
-        own = (IPv4Address(GATEWAY),) if name == HOST_NAME else self._opened_names.get(name)
+        peers = gate.peers(name)
+        own = peers or ((IPv4Address(GATEWAY),) if name == HOST_NAME else self._opened_names.get(name))
         is_lookup = question.rdclass == dns.rdataclass.IN and not dns.rdatatype.is_metatype(question.rdtype)
         if not is_lookup or (own is None and not gate.resolves(name)):
             reply.set_rcode(dns.rcode.REFUSED)
         elif own is not None:
             if own and question.rdtype == dns.rdatatype.A:
                 reply.answer = [dns.rrset.from_text(question.name, _OWN_TTL, "IN", "A", *map(str, own))]
-                await gate.learn(name, own)
+                if not peers:
+                    await gate.learn(name, own)
         # Guests have no IPv6, and would only try such an address first.
         elif question.rdtype != dns.rdatatype.AAAA:
             found = await self._ask_upstream(question)

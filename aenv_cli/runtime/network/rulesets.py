@@ -10,6 +10,7 @@ from aenv_cli.runtime.network.addresses import (
     NAME_PREFIX,
     NAMESERVER,
     NAMESERVER_MAC,
+    PEER_PREFIX,
     TAP_NAME,
     UPLINK_NAME,
 )
@@ -47,6 +48,9 @@ table inet sandbox {{
     chain arrive {{
         type filter hook prerouting priority raw;
         meta nfproto != ipv4 drop
+        # A private network's connections outlive their slots. Its router checks their sources.
+        iifname "{PEER_PREFIX}*" notrack accept
+        iifname "{TAP_NAME}" ip saddr != {GUEST_ADDRESS} fib daddr oifname "{PEER_PREFIX}*" notrack accept
         iifname "{TAP_NAME}" ip saddr != {GUEST_ADDRESS} drop
     }}
     chain to_host {{
@@ -74,6 +78,7 @@ table inet sandbox {{
     # Every packet is judged, in both directions, so a change of the sets also cuts established flows.
     chain forward {{
         type filter hook forward priority filter; policy drop;
+        ct state untracked goto private
         ct state invalid goto refuse
         iifname "{UPLINK_NAME}" ct direction original drop
         iifname "{TAP_NAME}" jump node_policy
@@ -82,6 +87,11 @@ table inet sandbox {{
         ct original ip daddr @learnt accept
         ct original ip daddr @denied goto refuse
         accept
+    }}
+    chain private {{
+        iifname "{TAP_NAME}" oifname "{PEER_PREFIX}*" accept
+        iifname "{PEER_PREFIX}*" oifname "{TAP_NAME}" accept
+        drop
     }}
     # The host's table decides exactly. This one keeps private ranges closed if that is ever flushed.
     chain node_policy {{
