@@ -47,6 +47,15 @@ def read_small(path: str, limit: int = 4096) -> bytes:
         os.close(fd)
 
 
+def bytes_on_disk(path: Path) -> int:
+    try:
+        if not path.is_dir():
+            return path.stat().st_blocks * 512
+        return sum(map(bytes_on_disk, path.iterdir()))
+    except FileNotFoundError:
+        return 0
+
+
 def sync_path(path: Path) -> None:
     """Flush a file, or a folder's entries, to the disk."""
     fd = os.open(path, os.O_RDONLY)

@@ -1,6 +1,7 @@
 """What a caller lends the node to reach registries and stores: the node outlives the caller's shell."""
 
 from aenv_cli.registry.manifest import Record
+from aenv_cli.registry.reach import Reach
 
 
 class AwsKeys(Record):
@@ -26,3 +27,9 @@ class Access(Record):
     env: dict[str, str] = {}
     # Whether paths of the host's own file system may be named; true on the unix socket only.
     local_paths: bool = False
+    # The node fills in the rest for a project: whether it may use the node's own AWS keys and logins, and
+    # which addresses it may contact, with None for any.
+    project: str = ""
+    node_aws: bool = True
+    node_logins: bool = True
+    reach: Reach | None = None

@@ -57,6 +57,8 @@ def find_login(host: str, access: Access) -> RegistryLogin | None:
     for name, login in access.logins.items():
         if registry_host(name) == host:
             return _ecr_login(login.aws) if login.aws else login
+    if not access.node_logins:
+        return None
     if not access.local_paths:
         return _login_of_the_node(host)
     env = environment(access)

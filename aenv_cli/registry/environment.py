@@ -30,7 +30,11 @@ def is_on_this_host(access: Access) -> bool:
 
 def environment(access: Access) -> dict[str, str]:
     """Return the caller's variables, or the node's own where the caller sent none. They never mix."""
-    env = access.env or os.environ
+    env = access.env or {
+        name: value
+        for name, value in os.environ.items()
+        if access.node_aws or not name.startswith(("AWS_", "AENV_S3_"))
+    }
     return {
         name: value for name, value in env.items() if value and (is_on_this_host(access) or name in _PORTABLE)
     }

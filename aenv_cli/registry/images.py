@@ -82,7 +82,7 @@ def pull_image(
         open_source(_parse(source, access), access, lease.layers.root) as image,
         Transfer(progress) as transfer,
     ):
-        mover = LayerMover(lease, remotes, transfer)
+        mover = LayerMover(lease, remotes, transfer, access.project)
         boot_reads: Ranges = ()
         if is_native(image):
             disk, boot_reads = NativeImage(image, mover, access).pull(eager=eager), image.config.boot_reads
@@ -93,7 +93,7 @@ def pull_image(
             disk = _convert_once(image, mover, shared, disk_size)
             boot_reads = shared.boot_reads(disk)
         else:
-            disk = _convert(image, mover, convert.empty_disk(lease, disk_size))
+            disk = _convert(image, mover, convert.empty_disk(lease, disk_size, mover.project))
         if eager:
             _make_local(mover, disk)
             disk = convert.grow_disk(lease, disk, max(disk.size, disk_size))
@@ -110,7 +110,7 @@ def _parse(source: str, access: Access) -> ImageRef | LocalRef:
 def _convert_once(image: ImageSource, mover: LayerMover, shared: SharedImage, disk_size: int) -> LayerChain:
     disk = shared.deepest(at_least=len(image.layers))
     if disk is None:
-        local = _converted_here(image, mover, convert.empty_disk(mover.lease, disk_size))
+        local = _converted_here(image, mover, convert.empty_disk(mover.lease, disk_size, mover.project))
         disk = _convert(image, mover, shared.deepest(at_least=_depth(local)) or local)
         shared.publish(disk)
     for depth, diff_id in enumerate(image.config.rootfs.diff_ids, 1):

@@ -4,6 +4,7 @@ A layer is known here if it has a local file, `ID.lsmt`, or a record of a remote
 """
 
 import os
+import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -21,9 +22,20 @@ class RemoteBlob(Record):
     """A layer's bytes in a registry or a store."""
 
     # "registry://HOST/REPOSITORY", "s3://BUCKET/PREFIX" or "file:///DIR".
+    # What a project has pulled has "PROJECT~" before that: the same URL may be another server to others.
     location: str
     digest: str
     size: int
+
+
+def location_for(project: str, url: str) -> str:
+    return f"{project}~{url}" if project else url
+
+
+def split_location(location: str) -> tuple[str, str]:
+    """Return the project, if any, and the URL."""
+    tagged = re.fullmatch(r"([\w-]+)~(.*)", location)
+    return (tagged[1], tagged[2]) if tagged else ("", location)
 
 
 class _Origin(Record):

@@ -11,7 +11,7 @@ from aenv_cli.files import sync_path
 from aenv_cli.overlaybd import FileSource, Layer, export_layer
 from aenv_cli.overlaybd.source import file_errors, read_exactly, write_all
 from aenv_cli.overlaybd.writer import open_private
-from aenv_cli.registry.layers import Lease, RemoteBlob
+from aenv_cli.registry.layers import Lease, RemoteBlob, location_for
 from aenv_cli.registry.progress import Progress, no_progress
 from aenv_cli.registry.remote import Remotes
 from aenv_cli.registry.retry import REQUEST_PATIENCE_SECONDS, TRANSFER_PATIENCE_SECONDS
@@ -36,7 +36,8 @@ class _CountedFile:
 
 
 class LayerMover:
-    def __init__(self, lease: Lease, remotes: Remotes, transfer: Transfer) -> None:
+    def __init__(self, lease: Lease, remotes: Remotes, transfer: Transfer, project: str = "") -> None:
+        self.project = project
         self.lease = lease
         self.layers = lease.layers
         self.remotes = remotes
@@ -51,7 +52,8 @@ class LayerMover:
                 f"layer {layer} is missing from this host", hint="pull its image or snapshot again"
             )
 
-    def copy_at(self, layer: str, location: str) -> RemoteBlob | None:
+    def copy_at(self, layer: str, url: str) -> RemoteBlob | None:
+        location = location_for(self.project, url)
         return next((copy for copy in self.layers.copies(layer) if copy.location == location), None)
 
     def make_local(self, layer: str) -> None:

@@ -16,7 +16,7 @@ from aenv_cli.overlaybd.zfile import ZFile
 from aenv_cli.registry import oci
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.environment import environment
-from aenv_cli.registry.layers import RemoteBlob
+from aenv_cli.registry.layers import RemoteBlob, location_for
 from aenv_cli.registry.manifest import LayerChain
 from aenv_cli.registry.mover import LayerMover
 from aenv_cli.registry.reference import registry_host
@@ -90,10 +90,11 @@ class NativeImage:
     def _id(self, blob: oci.Descriptor) -> str:
         # The UUID inside a foreign layer may be empty or repeated, so its digest names it. A ranged read
         # cannot check that digest, so one registry's bytes must never stand in for another's.
-        return _layer_id(registry_host(self._location), blob.digest)
+        return _layer_id(location_for(self._access.project, registry_host(self._location)), blob.digest)
 
     def _copy(self, blob: oci.Descriptor) -> RemoteBlob:
-        return RemoteBlob(location=self._location, digest=blob.digest, size=blob.size)
+        location = location_for(self._access.project, self._location)
+        return RemoteBlob(location=location, digest=blob.digest, size=blob.size)
 
     def _patiently(self, blob: oci.Descriptor, look: Callable[[BlobSource], T]) -> T:
         reader = self._readers.setdefault(

@@ -63,15 +63,17 @@ def push_image(
         closing(Repository(target.host, target.repository, access, push=True)) as repository,
         Transfer(progress) as transfer,
     ):
-        publisher = _Publisher(repository, LayerMover(lease, remotes, transfer))
+        publisher = _Publisher(repository, LayerMover(lease, remotes, transfer, access.project))
         parts = publisher.plan(manifest.disk.layers)
         blobs = transfer.map(publisher.send, parts, PARALLEL_LAYERS)
         publisher.commit(target.tag, manifest, blobs)
-    with file_errors(f"record the layers of {target}"):
-        remotes.remember(repository.location, access)
-        for part, blob in zip(parts, blobs, strict=True):
-            if len(part.layers) == 1:
-                lease.layers.add_copy(part.layers[0], blob)
+    # Others may have the same layers, and must never read them from a project's server.
+    if not access.project:
+        with file_errors(f"record the layers of {target}"):
+            remotes.remember(repository.location, access)
+            for part, blob in zip(parts, blobs, strict=True):
+                if len(part.layers) == 1:
+                    lease.layers.add_copy(part.layers[0], blob)
     return PushResult(len(publisher.sent), len(parts) - len(publisher.sent), sum(publisher.sent))
 
 

@@ -14,7 +14,7 @@ from aenv_cli.errors import AenvError, CorruptData, InvalidInput, MissingDepende
 from aenv_cli.files import write_atomically
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.documents import parse
-from aenv_cli.registry.layers import RemoteBlob
+from aenv_cli.registry.layers import RemoteBlob, location_for, split_location
 from aenv_cli.registry.manifest import Record
 from aenv_cli.registry.objects import blob_key, open_store
 from aenv_cli.registry.reference import registry_host
@@ -73,6 +73,7 @@ class Remotes:
         host = registry_host(location) if location.startswith("registry://") else None
         logins = {name: login for name, login in access.logins.items() if registry_host(name) == host}
         needed = Access() if location.startswith("file://") else access.model_copy(update={"logins": logins})
+        location = location_for(access.project, location)
         with self._writing:
             known, earlier = self._read(location), []
             if known:
@@ -94,10 +95,13 @@ class Remotes:
         data = self._read(location)
         with self._lock:
             if location not in self._streams or self._streams[location][0] != data:
+                project, url = split_location(location)
+                if project and not data:  # The node's own keys must not stand in.
+                    raise Refused(f"nothing is known of how to reach {url}", hint="pull from there again")
                 accesses = self._parse(location, data) if data else (Access(),)
                 if accesses[0].logins:  # A credential helper outlasts a password.
                     accesses += (accesses[0].model_copy(update={"logins": {}}),)
-                streams = [self._connect(location, access) for access in accesses]
+                streams = [self._connect(url, access) for access in accesses]
                 self._streams[location] = (data, _Alternatives(streams))
             return self._streams[location][1]
 

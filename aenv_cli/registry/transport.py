@@ -16,6 +16,7 @@ from aenv_cli.errors import InvalidInput, LimitExceeded, RemoteError
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.credentials import docker_folder
 from aenv_cli.registry.environment import environment, is_loopback, proxy_for
+from aenv_cli.registry.guarded import GuardedTransport, addresses_of
 from aenv_cli.registry.retry import CONNECT_SECONDS, READ_SECONDS, Refused, Throttled, one_line, retry_after
 
 MAX_REDIRECTS = 10
@@ -84,14 +85,20 @@ class Transport:
     def _connect(self, url: httpx.URL) -> httpx.Client:
         # Loading the authorities takes tens of milliseconds, which plain HTTP can spare.
         tls = self._tls() if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=30)
         try:
+            proxy, reach = proxy_for(str(url), self._env), self._access.reach
+            transport: httpx.BaseTransport = httpx.HTTPTransport(verify=tls, proxy=proxy, limits=limits)
+            if reach and proxy:
+                with suppress(OSError):  # Only the proxy may know the name, and it has the last word.
+                    addresses_of(url, reach)
+            elif reach:
+                transport = GuardedTransport(transport, reach)
             return httpx.Client(
-                verify=tls,
-                proxy=proxy_for(str(url), self._env),
+                transport=transport,
                 trust_env=False,
                 cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
                 headers={"User-Agent": f"aenv/{__version__}", "Accept-Encoding": "identity"},
-                limits=httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=30),
             )
         except (ValueError, ImportError, httpx.InvalidURL):
             hint = "HTTPS_PROXY and HTTP_PROXY take http://[USER:PASSWORD@]HOST:PORT"
@@ -111,7 +118,8 @@ class Transport:
         for file in files:
             try:
                 if file.suffix == ".cert" and file.with_suffix(".key").exists():
-                    context.load_cert_chain(file, file.with_suffix(".key"), password="")
+                    if self._access.node_logins:
+                        context.load_cert_chain(file, file.with_suffix(".key"), password="")
                 else:
                     text = file.read_bytes().decode("ascii", errors="ignore")
                     context.load_verify_locations(cadata=text)

@@ -102,7 +102,7 @@ class Node:
             Supplies(catalog, snapshots, supervisor.services, transfers, self.templates, uploads)
         )
         self.tags = Tags(catalog, snapshots, self.templates, self.builds)
-        self.images = Images(catalog, snapshots, self.templates, core.layers, core.settings.registry_mirror)
+        self.images = Images(catalog, snapshots, self.templates, core.layers)
         self.image_factory = ImageFactory(
             self.images, snapshots, core.layers, transfers, self.templates, self.builds, self.sandboxes, Shape
         )

@@ -16,7 +16,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from aenv_cli.errors import AenvError, Busy, NoSpace
 from aenv_cli.registry.progress import Progress, Step, no_progress
-from aenv_cli.runtime.projects import unscoped
+from aenv_cli.runtime.projects import OPERATOR, Caller, acting_as
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -55,9 +55,11 @@ async def _outcome(task: "asyncio.Task[T]") -> T:
     return task.result()
 
 
-def in_background(work: Coroutine[Any, Any, object], what: str) -> "asyncio.Task[object]":
-    """Run `work` as the node's own, whichever project's request has set it off, and log its failure."""
-    with unscoped():
+def in_background(
+    work: Coroutine[Any, Any, object], what: str, *, caller: Caller = OPERATOR
+) -> "asyncio.Task[object]":
+    """Run `work` and log its failure. Without `caller` it is the node's own, whoever has set it off."""
+    with acting_as(caller):
         task = start_task(work)
     _log_failure(task, what)
     return task

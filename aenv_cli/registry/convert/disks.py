@@ -29,10 +29,15 @@ class Change(Record):
     kind: Literal["added", "changed", "removed"]
 
 
-def empty_disk(lease: Lease, size: int) -> LayerChain:
-    """Return a disk of one layer, which holds an empty ext4 file system."""
+def empty_disk(lease: Lease, size: int, project: str = "") -> LayerChain:
+    """Return a disk of one layer, which holds an empty ext4 file system.
+
+    A conversion is found by the layers below it and by a digest that an image only claims. So a project's
+    images begin with a layer of their own, and knowing a private layer's digest yields nothing.
+    """
     with _doing("make an empty disk"):
-        return _take(Step(lease, LayerChain(size=_checked_size(size)), "format"), "format")
+        recipe = f"format for {project}" if project else "format"
+        return _take(Step(lease, LayerChain(size=_checked_size(size)), recipe), "format")
 
 
 def find_converted(lease: Lease, below: LayerChain, diff_id: str) -> LayerChain | None:

@@ -20,6 +20,8 @@ from botocore.config import Config
 from aenv_cli.errors import InvalidInput
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.environment import environment, is_on_this_host, proxy_for
+from aenv_cli.registry.objects.guarded import guard
+from aenv_cli.registry.reach import Reach
 from aenv_cli.registry.renewal import Grant, Renewing
 from aenv_cli.registry.retry import CONNECT_SECONDS, READ_SECONDS, NoCredentials, Refused, one_line
 
@@ -57,12 +59,14 @@ class Connection:
 
     def __init__(self, access: Access) -> None:
         self._access = access
+        # The endpoint in the node's own settings is the operator's choice.
+        self._reach = None if access.node_aws and not access.env else access.reach
         self.settings = Settings()
 
     @cached_property
     def _source(self) -> Renewing[Settings]:
         env, edits = environment(self._access), None
-        if is_on_this_host(self._access):
+        if is_on_this_host(self._access) and self._access.node_aws:
             files = _settle_files(env)
             has_profile = any(files) or any(name in env for name in _PROFILE_VARIABLES)
             if has_profile or not {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"} <= env.keys():
@@ -73,7 +77,7 @@ class Connection:
 
     def client(self) -> "S3Client":
         self.settings = self._source.get()
-        return _client(self.settings)
+        return _client(self.settings, self._reach)
 
     def renew(self, rejected: Settings) -> bool:
         """Look for other keys than those that the server has rejected, and tell whether there are any."""
@@ -93,7 +97,7 @@ def _source(variables: frozenset[tuple[str, str]], edits: tuple[int, ...] | None
             raise NoCredentials(
                 "cannot get AWS credentials: their source gives none now", hint=_CHECK_PROFILE
             )
-        _client(found)  # Made here, where no read waits for it.
+        _client(found, None)  # Made here, where no read waits for it.
         expiry, now = found.expires_at or math.inf, time.time()
         return Grant(found, now + min(LOOKUP_LIFE_SECONDS, (expiry - now) / 2), expiry)
 
@@ -168,12 +172,12 @@ def new_client(service: Any, **options: Any) -> Any:
 
 
 @lru_cache(maxsize=16)
-def _client(settings: Settings) -> "S3Client":
+def _client(settings: Settings, reach: Reach | None) -> "S3Client":
     signed = settings.access_key and settings.secret_key
     config = Config(
         signature_version="s3v4" if signed else UNSIGNED,
         s3={"addressing_style": settings.addressing_style or ("path" if settings.endpoint else "auto")},
-        proxies=dict.fromkeys(("http", "https"), settings.proxy) if settings.proxy else {},
+        proxies=dict.fromkeys(("http", "https"), settings.proxy) if settings.proxy and not reach else {},
         connect_timeout=CONNECT_SECONDS,
         read_timeout=READ_SECONDS,
         retries={"mode": "standard", "total_max_attempts": 1},
@@ -195,6 +199,8 @@ def _client(settings: Settings) -> "S3Client":
         )
     except ValueError as error:
         raise _unusable(error) from error
+    if reach:
+        guard(client, reach)
     return client
 
 

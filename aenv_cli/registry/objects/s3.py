@@ -229,6 +229,8 @@ class S3Store:
                 raise NoCredentials(ours.message, hint=ours.hint) from error
             raise ours from error
         except (BotoCoreError, HTTPError) as error:
+            if isinstance(closed := error.__context__, Refused):
+                raise Refused(f"{step}: {closed.message}", hint=closed.hint) from error
             server = one_line(self._connection.settings.endpoint or "Amazon S3")
             if isinstance(error, SSLError) and "EOF" not in str(error):
                 message = f"{step}: TLS with {server} fails: {one_line(error.kwargs['error'])}"

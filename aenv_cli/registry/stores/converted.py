@@ -29,7 +29,9 @@ class SharedImage:
         self._access = access
         self._mover = mover
         self._size = disk_size
-        self._keys = [layout.image_key(chain_id, disk_size) for chain_id in oci.chain_ids(diff_ids)]
+        # A project has conversions of its own, as it has on each host.
+        own = f"-{mover.project}" if mover.project else ""
+        self._keys = [layout.image_key(chain_id + own, disk_size) for chain_id in oci.chain_ids(diff_ids)]
         self._found: dict[int, layout.StoredImage | None] = {}
         self._damaged: set[int] = set()
 

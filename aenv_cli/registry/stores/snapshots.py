@@ -7,7 +7,7 @@ from typing import NamedTuple
 from aenv_cli.errors import AenvError, CorruptData, Incompatible, LimitExceeded, NotFound
 from aenv_cli.overlaybd.source import file_errors
 from aenv_cli.registry.access import Access
-from aenv_cli.registry.layers import Lease
+from aenv_cli.registry.layers import Lease, location_for
 from aenv_cli.registry.manifest import Manifest
 from aenv_cli.registry.mover import LayerMover
 from aenv_cli.registry.objects import Entry, ObjectStore, open_store
@@ -16,6 +16,7 @@ from aenv_cli.registry.reference import SnapshotRef, parse_snapshot, parse_store
 from aenv_cli.registry.remote import Remotes
 from aenv_cli.registry.stores import layout
 from aenv_cli.registry.stores.collect import collect_replaced, note_replacement
+from aenv_cli.registry.stores.renaming import stored_for
 from aenv_cli.registry.stores.upload import PushResult, has_blob, uploading
 from aenv_cli.registry.transfer import PARALLEL_LAYERS, Transfer, short
 
@@ -39,14 +40,16 @@ def push_snapshot(
     target = parse_snapshot(dest, access)
     store = open_store(target.store, access)
     with Transfer(progress) as transfer:
-        mover = LayerMover(lease, remotes, transfer)
+        mover = LayerMover(lease, remotes, transfer, access.project)
         with uploading(store, manifest.layers, mover) as upload:
             stored = layout.StoredSnapshot(manifest=manifest, blobs=upload.blobs)
             if grace_seconds:
                 note_replacement(store, target.name, stored)
             # The manifest goes last: another host may restore the moment it appears.
             upload.commit(layout.snapshot_key(target.name), stored)
-        record_copies(store, stored, access, mover)
+        # Others may have the same layers, and must never read them from a project's server.
+        if not access.project:
+            record_copies(store, stored, access, mover)
     if grace_seconds:
         try:
             collect_replaced(store, target.name, grace_seconds, lease.layers.only_remote_digests)
@@ -70,6 +73,7 @@ def pull_snapshot(
     stored = layout.read(store, layout.snapshot_key(source.name), layout.StoredSnapshot)
     if stored is None:
         raise _no_snapshot(source)
+    stored = stored_for(access.project, stored)
     with Transfer(progress) as transfer:
         mover = LayerMover(lease, remotes, transfer)
         if lacking := adopt(store, stored, access, mover):
@@ -148,7 +152,7 @@ def record_copies(store: ObjectStore, root: layout.Root, access: Access, mover: 
     with file_errors(f"record the layers of {store.location}"):
         mover.remotes.remember(store.location, access)
         for layer, blob in root.blobs.items():
-            mover.layers.add_copy(layer, blob.at(store.location))
+            mover.layers.add_copy(layer, blob.at(location_for(access.project, store.location)))
 
 
 def _no_snapshot(source: SnapshotRef) -> NotFound:

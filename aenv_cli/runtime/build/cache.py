@@ -14,6 +14,7 @@ from aenv_cli.registry.layers import Lease
 from aenv_cli.registry.manifest import LayerChain, Manifest
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.catalog.snapshots import CACHE_MOUNT_PREFIX
+from aenv_cli.runtime.projects import qualified
 from aenv_cli.runtime.records import Snapshot
 from aenv_cli.runtime.snapshot.service import Snapshots, derive
 
@@ -45,7 +46,7 @@ class BuildCache:
         self._added: set[str] = set()
 
     def lock(self, key: str) -> asyncio.Lock:
-        return self._locks.setdefault(key, asyncio.Lock())
+        return self._locks.setdefault(qualified(key), asyncio.Lock())
 
     def find(self, key: str) -> LayerChain | None:
         found = self._catalog.snapshots.cached(key)

@@ -18,6 +18,7 @@ from aenv_cli.runtime.build.log import BuildLog, StoredLog
 from aenv_cli.runtime.build.names import DEFAULT_TAG, check_tags, split_tag, tagged
 from aenv_cli.runtime.build.workshop import Supplies, Workshop
 from aenv_cli.runtime.catalog.builds import Build, LogLine
+from aenv_cli.runtime.projects import current_caller
 from aenv_cli.runtime.records import Snapshot, new_id, now
 from aenv_cli.runtime.tasks import in_background, step
 from aenv_cli.runtime.templates import Recipe, Shape
@@ -112,7 +113,8 @@ class Builds:
         key = repr((build.template_id, plan, access.mirror, access.local_paths, access.logins))
         if (run := self._runs.get(key)) is None:
             run = self._runs[key] = _Run(StoredLog(self._catalog))
-            run.task = in_background(self._work(key, run, plan, access, build), f"build {build.name}")
+            work = self._work(key, run, plan, access, build)
+            run.task = in_background(work, f"build {build.name}", caller=current_caller())
             self._tasks.add(run.task)
             run.task.add_done_callback(self._tasks.discard)
         run.builds.append(build.id)

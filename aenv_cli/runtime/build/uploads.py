@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from aenv_cli.errors import InvalidInput
+from aenv_cli.files import bytes_on_disk
+from aenv_cli.runtime.projects import qualified
 from aenv_cli.runtime.records import new_id
 from aenv_cli.runtime.tasks import step
 
@@ -32,7 +34,7 @@ class Uploads:
     def path(self, key: str) -> Path:
         if not re.fullmatch(r"[\w-]{1,128}", key, re.ASCII):
             raise InvalidInput(f"{key!r} is not a hash of files", hint="give up to 128 letters and digits")
-        return self.folder / key
+        return self.folder / qualified(key)
 
     def has(self, key: str) -> bool:
         """Asking counts as a use, which keeps it for the build that follows."""
@@ -56,6 +58,9 @@ class Uploads:
                 partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+    def bytes_of(self, project: str) -> int:
+        return sum(map(bytes_on_disk, self.folder.glob(qualified("*", project))))
 
     def discard(self, key: str) -> None:
         self.path(key).unlink(missing_ok=True)

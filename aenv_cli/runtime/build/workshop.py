@@ -47,7 +47,7 @@ class Supplies:
 
     async def triggers_of(self, access: Access, source: str) -> Sequence[str]:
         """Look ahead at a base's ONBUILD triggers. If it cannot be had, the build will say why."""
-        if known := self.catalog.snapshots.called(source) or self.catalog.snapshots.get(source):
+        if known := self.catalog.snapshots.called(source) or self.catalog.snapshots.seen(source):
             return known.manifest.config.on_build
         if source != "scratch" and not self.templates.knows(source):
             with suppress(AenvError, TimeoutError):

@@ -23,6 +23,7 @@ from aenv_cli.runtime.build.log import BuildLog
 from aenv_cli.runtime.images.context import ContextPlan
 from aenv_cli.runtime.images.image import Image, pulled_from
 from aenv_cli.runtime.images.service import Images, tag_of
+from aenv_cli.runtime.projects import current_project
 from aenv_cli.runtime.records import Snapshot, new_id
 from aenv_cli.runtime.sandbox.service import Sandboxes
 from aenv_cli.runtime.snapshot.service import Snapshots, derive
@@ -69,11 +70,11 @@ class ImageFactory:
 
     async def load(self, archive: AsyncIterable[bytes], progress: Progress) -> list[tuple[Image, list[str]]]:
         """Return each image of a `docker save` or of an OCI layout's tar, with the tags that it came with."""
-        loaded = []
+        loaded, access = [], NODE_ACCESS.model_copy(update={"project": current_project()})
         async with self._plain_tar(archive) as path:
             for source, names in await in_thread(lambda _: images_in(path)):
                 tags = [tag_of(name) for name in names]
-                cold = await self._templates.cold(str(source), self._shape(), NODE_ACCESS, progress)
+                cold = await self._templates.cold(str(source), self._shape(), access, progress)
                 # The path differs each time, and the same image must get the same ID.
                 manifest = derive(cold.manifest, image=cold.manifest.image_digest)
                 progress(Step(tags[0] if tags else manifest.image, "Booting"))

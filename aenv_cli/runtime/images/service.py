@@ -16,7 +16,9 @@ from aenv_cli.registry.layers import LayerStore
 from aenv_cli.registry.reference import LATEST, as_image, default_name, parse_image
 from aenv_cli.runtime.build.names import DEFAULT_TAG, split_tag
 from aenv_cli.runtime.catalog import Catalog
+from aenv_cli.runtime.catalog.snapshots import check_is_own
 from aenv_cli.runtime.images.image import Image, pulled_from
+from aenv_cli.runtime.projects import current_project, sees
 from aenv_cli.runtime.records import Sandbox, Snapshot, check_name
 from aenv_cli.runtime.snapshot.service import Snapshots
 from aenv_cli.runtime.templates import Templates
@@ -41,14 +43,13 @@ def tag_of(text: str) -> str:
 
 class Images:
     def __init__(
-        self, catalog: Catalog, snapshots: Snapshots, templates: Templates, layers: LayerStore, mirror: str
+        self, catalog: Catalog, snapshots: Snapshots, templates: Templates, layers: LayerStore
     ) -> None:
         self._catalog = catalog
         self._table = catalog.snapshots
         self._snapshots = snapshots
         self._templates = templates
         self._layers = layers
-        self._access = Access(mirror=mirror)
         # Told of Docker's word for what happened, the image's ID, and the name that it happened under.
         self.on_event = Observers[[str, str, str]]()
 
@@ -69,7 +70,9 @@ class Images:
         return reference.familiar
 
     def newest_first(self) -> Iterator[Image]:
-        return map(self.of, self._snapshots.newest_first(["template", "snapshot"]))
+        """Docker cannot spell a project's names, so the operator gets only its own."""
+        rows = self._snapshots.newest_first(["template", "snapshot"])
+        return (self.of(one) for one in rows if one.project in ("", current_project()))
 
     def parent(self, image: Image) -> Image | None:
         parent = self._snapshots.exactly(image.snapshot.manifest.parent or "")
@@ -115,13 +118,13 @@ class Images:
         parsed = None if _ID.fullmatch(reference) else as_image(reference)
         raise NotFound(f"No such image: {parsed.familiar if parsed else reference}")
 
-    async def resolve(self, reference: str, access: Access | None = None) -> Image:
+    async def resolve(self, reference: str, access: Access) -> Image:
         """Like `find`, but a template that is built in, or was evicted for room, is made."""
         if image := self.look_up(reference):
             return image
         for name in _names_for(reference):
             if self._templates.knows(name) and not self._snapshots.look_up(name):
-                return self.of(await self._templates.resolve(name, access or self._access, pull=False))
+                return self.of(await self._templates.resolve(name, access, pull=False))
         return self.find(reference)
 
     def tag(self, snapshot_id: str, name: str, event: str = "tag") -> Image:
@@ -140,6 +143,7 @@ class Images:
     def remove(self, reference: str, containers: Iterable[Sandbox], *, force: bool) -> Removal:
         """Remove a name, and with the last one the image; or by its ID an image with all its names."""
         image = self.find(reference)
+        check_is_own(image.snapshot)
         users = [one for one in containers if one.template_id == image.snapshot.id]
         running = [one for one in users if one.status in ("running", "paused")]
         names = image.snapshot.names
@@ -168,7 +172,8 @@ class Images:
         A user's snapshot is spared, since nothing can make it again.
         """
         used = {one.template_id for one in containers}
-        unused = [one for one in images if one.snapshot.kind == "template" and one.snapshot.id not in used]
+        own = (one for one in images if sees(one.snapshot.project))
+        unused = [one for one in own if one.snapshot.kind == "template" and one.snapshot.id not in used]
         gone = {one.snapshot.id for one in unused}
         layers = {layer for one in unused for layer in one.snapshot.manifest.layers}
         users = self._catalog.chains.users

@@ -3,8 +3,8 @@
 import asyncio
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 
+from aenv_cli.files import bytes_on_disk
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.maintenance.eviction import Eviction
 from aenv_cli.runtime.records import STATES
@@ -24,15 +24,6 @@ class Usage:
     what: str
     count: int
     bytes: int
-
-
-def bytes_on_disk(path: Path) -> int:
-    try:
-        if not path.is_dir():
-            return path.stat().st_blocks * 512
-        return sum(map(bytes_on_disk, path.iterdir()))
-    except FileNotFoundError:
-        return 0
 
 
 class DiskUsage:

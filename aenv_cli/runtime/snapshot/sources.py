@@ -13,8 +13,10 @@ from aenv_cli.registry.access import Access
 from aenv_cli.registry.layers import LayerStore
 from aenv_cli.registry.manifest import Manifest, Record
 from aenv_cli.registry.reference import LocalRef, is_snapshot_url, parse_snapshot, parse_source
+from aenv_cli.registry.stores.renaming import manifest_for
 from aenv_cli.registry.stores.snapshots import stored_manifest
 from aenv_cli.runtime.catalog import Catalog
+from aenv_cli.runtime.projects import project_of, qualified, shown, within
 from aenv_cli.runtime.records import Snapshot, now
 
 # How long a start waits to hear from a store, when it has a local copy to fall back on.
@@ -49,8 +51,9 @@ class Sources:
         """Drop the sightings of sources that have no local copy any more."""
         with self._catalog.transaction():
             for source in self._catalog.meta_under(_META):
-                if not self.local_copy(source):
-                    self._catalog.delete_meta(_META + source)
+                with within(project_of(source)):
+                    if not self.local_copy(shown(source)):
+                        self._catalog.delete_meta(_META + source)
 
     def local_copy(self, source: str) -> Snapshot | None:
         """Return what was last pulled from a source or pushed to it, which need not be the newest made."""
@@ -65,6 +68,8 @@ class Sources:
         """A registry's tag stays until it is pulled again. An error means that nobody can tell."""
         if is_snapshot_url(source):
             stored = await _ask_store(source, access)
+            if stored and stored.id != copy.id:  # It has the same ID only where it was pushed.
+                stored = manifest_for(access.project, stored)
             return not stored or stored.id != copy.id or self.reads_other_blobs(copy.manifest, stored)
         stamp, seen = stamp_of(source, access), self.last_seen(source)
         return bool(stamp) and (not seen or (seen.snapshot_id, seen.stamp) != (copy.id, stamp))
@@ -90,7 +95,7 @@ def _key(source: str) -> str:
     if is_snapshot_url(source):
         with suppress(AenvError):  # One URL has several spellings.
             source = str(parse_snapshot(source, _ANY_PATH))
-    return _META + source
+    return _META + qualified(source)
 
 
 async def _ask_store(url: str, access: Access) -> Manifest | None:

@@ -19,7 +19,8 @@ from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.machine.capture import Capture, capture
 from aenv_cli.runtime.machine.clones import clone, record_prefetch
 from aenv_cli.runtime.machine.services import GetServices
-from aenv_cli.runtime.records import Snapshot
+from aenv_cli.runtime.projects import current_project
+from aenv_cli.runtime.records import Snapshot, long_id
 from aenv_cli.runtime.snapshot.service import Snapshots
 from aenv_cli.runtime.snapshot.sources import Sources
 from aenv_cli.runtime.tasks import in_thread, step
@@ -157,6 +158,8 @@ class Transfers:
 
     def _admit(self, manifest: Manifest, url: str) -> Snapshot:
         known = self._catalog.snapshots.get(manifest.id)
+        if known and known.project != current_project():  # The operator pulls what a project has pushed.
+            return self._admit(manifest.model_copy(update={"id": long_id(manifest.id)[-20:]}), url)
         # An expiry holds where the snapshot was taken. A store keeps it, and so does a home that pulls it.
         manifest = manifest.model_copy(update={"expires_at": known.manifest.expires_at if known else None})
         if known is None:

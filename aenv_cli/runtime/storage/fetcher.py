@@ -13,7 +13,7 @@ from aenv_cli.overlaybd import Layer
 from aenv_cli.overlaybd.layer import ending_bytes, is_compressed, untar
 from aenv_cli.overlaybd.source import Window
 from aenv_cli.overlaybd.zfile import ZFile
-from aenv_cli.registry.layers import LayerStore, RemoteBlob
+from aenv_cli.registry.layers import LayerStore, RemoteBlob, split_location
 from aenv_cli.registry.remote import Remotes
 from aenv_cli.registry.retry import Backoff, Refused
 from aenv_cli.runtime.storage.cache import Cache
@@ -30,7 +30,9 @@ _STORED = "raw"
 
 
 def _key(blob: RemoteBlob) -> str:
-    return hashlib.sha256(f"{blob.digest}/{blob.size}".encode()).hexdigest()[:32]
+    # A ranged read cannot check the digest, so what a project's server sends is cached for it alone.
+    project, _ = split_location(blob.location)
+    return hashlib.sha256(f"{project}{blob.digest}/{blob.size}".encode()).hexdigest()[:32]
 
 
 class Fetcher:
@@ -50,7 +52,7 @@ class Fetcher:
     def open(self, layer: str) -> Layer:
         """Open a layer's remote copy. For a ZFile that takes one request, or none if it is cached."""
         # Copies with one digest stand in for each other at any read; the others only here.
-        blobs = {blob.digest: blob for blob in self._store.copies(layer)}.values()
+        blobs = {_key(blob): blob for blob in self._store.copies(layer)}.values()
         if not blobs:
             raise NotFound(f"layer {layer} is missing", hint="pull its image or snapshot again")
         return self._first_success(
@@ -79,7 +81,7 @@ class Fetcher:
             def attempts() -> list[Callable[[], bytes]]:
                 # The record is read anew, because a push may have added a copy.
                 known = self._likeliest_first(self._store.copies(layer))
-                copies = [copy for copy in known if copy.digest == blob.digest]
+                copies = [copy for copy in known if _key(copy) == _key(blob)]
                 return [partial(self._request, copy, offset, length, verify) for copy in copies or [blob]]
 
             # While opening, `open` does the repeating.

@@ -23,6 +23,7 @@ from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.coordinator import Coordinator
 from aenv_cli.runtime.machine.capture import Capture
 from aenv_cli.runtime.machine.services import GetServices, HostServices
+from aenv_cli.runtime.projects import current_project, qualified
 from aenv_cli.runtime.records import Snapshot, SnapshotKind, check_name, is_id, new_id, now
 from aenv_cli.runtime.snapshot.service import Snapshots, derive
 from aenv_cli.runtime.snapshot.sources import stamp_of
@@ -84,6 +85,10 @@ class DriveRequest:
 _RECIPES = TypeAdapter(Recipe)
 
 
+def last_pulled_key() -> str:
+    return LAST_PULLED + (f"~{project}" if (project := current_project()) else "")
+
+
 class Templates:
     def __init__(
         self,
@@ -119,14 +124,14 @@ class Templates:
             if name:
                 self._snapshots.name(snapshot.id, name)
                 self.forget_evicted(name)
-            self._catalog.set_meta(LAST_PULLED, snapshot.id)
+            self._catalog.set_meta(last_pulled_key(), snapshot.id)
         return self._snapshots.get(snapshot.id)
 
     async def _obtain(self, recipe: Recipe, access: Access, progress: Progress) -> Snapshot:
         if is_snapshot_url(recipe.source):
             return await self._transfers.pull(recipe.source, access, eager=recipe.eager, progress=progress)
         # Callers with other credentials must each prove that they may read the image.
-        key = (recipe, access.mirror, access.local_paths, repr(access.logins))
+        key = (recipe, access.project, access.mirror, access.local_paths, repr(access.logins))
         return await self._work.run(key, partial(self._make_once, recipe, access), progress)
 
     async def resolve(
@@ -135,7 +140,7 @@ class Templates:
         """Find a template or a snapshot. One that is absent is made if it is built in, or with `pull`."""
         table = self._catalog.snapshots
         if not target:
-            last = table.find(self._catalog.get_meta(LAST_PULLED) or "")
+            last = table.find(self._catalog.get_meta(last_pulled_key()) or "")
             return last or await self.resolve("tiny", access, progress, pull=pull)
         if found := table.find(target):
             return found
@@ -183,11 +188,11 @@ class Templates:
 
     def _evicted(self, reference: str) -> tuple[str, str] | None:
         """Return the name that a template had when it was evicted, and its recipe."""
-        found = ((name, self._catalog.get_meta(_EVICTED + name)) for name in spellings(reference))
+        found = ((name, self._catalog.get_meta(_EVICTED + qualified(name))) for name in spellings(reference))
         return next(((name, recipe) for name, recipe in found if recipe), None)
 
     def forget_evicted(self, name: str) -> None:
-        self._catalog.delete_meta(_EVICTED + name)
+        self._catalog.delete_meta(_EVICTED + qualified(name))
 
     def evict(self, template: Snapshot) -> bool:
         """Remove a template if a registry's digest can make it again, as its name's next use will."""
@@ -200,7 +205,7 @@ class Templates:
             return False
         recipe = _recipe_of(template, f"{template.source.partition('@')[0]}@{manifest.image_digest}")
         with self._catalog.transaction():
-            for name in (*template.names, template.id):
+            for name in (*template.names, qualified(template.id, template.project)):
                 self._catalog.set_meta(_EVICTED + name, _RECIPES.dump_json(recipe).decode())
             self._snapshots.discard(template.id)
         return True
@@ -208,7 +213,7 @@ class Templates:
     async def _make_once(self, recipe: Recipe, access: Access, progress: Progress) -> Snapshot:
         find = partial(self._catalog.snapshots.pulled_from, recipe.source)
         earlier = find()
-        async with self._coordinator.exclusively(recipe.source):
+        async with self._coordinator.exclusively(qualified(recipe.source)):
             # Unlike an image's, a built-in's layers differ from host to host, so no cache would find it.
             if (
                 recipe.source in BUILTINS
@@ -299,7 +304,7 @@ class Templates:
             with step(f"boot {manifest.image or 'a template'}"):
                 return self._snapshots.get((await bake(host, manifest, readiness, commit)).id)
 
-        return self._catalog.snapshots.cached(key) or await self._work.run(key, make)
+        return self._catalog.snapshots.cached(key) or await self._work.run(qualified(key), make)
 
     async def warm(self, snapshot: Snapshot, shape: Shape) -> Snapshot:
         """Return `snapshot` if it can be restored in that shape, else a form of it that booted so, once."""

@@ -10,7 +10,7 @@ from aenv_cli.dockerfile.outline import check_platform
 from aenv_cli.errors import Conflict, InvalidInput
 from aenv_cli.runtime.network import EgressRules
 from aenv_cli.runtime.records import SandboxOptions, long_id
-from aenv_cli.server.context import NodeDep
+from aenv_cli.server.context import NodeDep, access_for
 from aenv_cli.server.docker.containers import options
 from aenv_cli.server.docker.containers.guest_options import guest_settings
 from aenv_cli.server.docker.containers.merging import main_spec, merged, variables
@@ -63,7 +63,7 @@ async def create(
     if not body.image:
         raise InvalidInput("config cannot be empty in order to create a container")
     network, membership = network_for(node, body)
-    image = await node.images.resolve(body.image)
+    image = await node.images.resolve(body.image, access_for(request))
     image_config = config_of(image.config)
     config = merged(body, Config.model_validate(image_config))
 

@@ -7,6 +7,7 @@ from fastapi import Depends, Request, Response
 
 from aenv_cli.errors import Conflict, NotFound
 from aenv_cli.runtime.node import Node
+from aenv_cli.runtime.projects import current_project
 from aenv_cli.runtime.records import Sandbox, long_id
 from aenv_cli.server.context import NodeDep
 from aenv_cli.server.docker.containers.stored import Stored, labels_of
@@ -34,12 +35,19 @@ ContainerDep = Annotated[Sandbox, Depends(_container)]
 
 
 async def every_container(request: Request) -> list[Sandbox]:
-    """Those of the whole cluster, newest first."""
+    """Those of the whole cluster, newest first.
+
+    Compose takes a container for its own by its labels, so the operator gets none of a project's.
+    """
+
+    def keep(one: Sandbox) -> bool:
+        return one.main is not None and one.project == current_project()
+
     found: list[Sandbox] = []
     token: str | None = ""
     while token is not None:
         page = Response()
-        found += await every_sandbox(request, page, lambda one: one.main is not None, token=token)
+        found += await every_sandbox(request, page, keep, token=token)
         token = page.headers.get("x-next-token")
     return sorted(found, key=lambda one: one.created_at, reverse=True)
 
