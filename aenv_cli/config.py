@@ -109,6 +109,10 @@ class Settings:
     # A mirror of Firecracker's releases, for `aenv doctor --fix`.
     firecracker_releases: str = ""
     kernel: str = ""
+    # For guests of the architecture that is not the host's.
+    foreign_kernel: str = ""
+    # What images and built-in templates are for where no `--platform` is given. Empty is the host's own.
+    platform: Literal["", "linux/amd64", "linux/arm64"] = ""
     # Taken in place of `firecracker` and `kernel` on a host whose KVM is PVM.
     pvm_firecracker: str = ""
     pvm_kernel: str = ""

@@ -8,17 +8,21 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 FLAGS = ("-mcpu=baseline", "-std=gnu11", "-D_GNU_SOURCE", "-O2", "-s", "-Wall", "-Wextra", "-Werror")
+_MACHINES = ("x86_64", "aarch64")
 _LIBRARIES = {"fuse": "aenv_cli/runtime/storage/fuse", "nh": "aenv_cli/runtime/vmm/fingerprints"}
 # Each artifact's folder of sources, and its own flags.
 ARTIFACTS = {
-    "aenv_cli/bin/aenv-agent": ("guest", ("-target", "x86_64-linux-musl", "-static")),
+    **{
+        f"aenv_cli/bin/aenv-agent-{machine}": ("guest", ("-target", f"{machine}-linux-musl", "-static"))
+        for machine in _MACHINES
+    },
     **{
         f"aenv_cli/bin/aenv-{name}-{machine}.so": (
             folder,
             ("-target", f"{machine}-linux-gnu.2.28", "-shared", "-fPIC", "-fvisibility=hidden"),
         )
         for name, folder in _LIBRARIES.items()
-        for machine in ("x86_64", "aarch64")
+        for machine in _MACHINES
     },
 }
 

@@ -53,7 +53,11 @@ static struct failure become_command(const struct launch *launch, struct user *u
 __attribute__((naked, noinline, returns_twice)) static long vfork_with(struct clone_args *arguments,
                                                                        size_t size)
 {
+#ifdef __aarch64__
+    __asm__("mov x8, #435; svc #0; ret");
+#else
     __asm__("pop %rdx; mov $435, %eax; syscall; push %rdx; ret");
+#endif
 }
 
 struct failure launch_process(struct launch *launch)

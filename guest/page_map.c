@@ -11,12 +11,20 @@
 #define PAGE_BITS 12
 #define MAX_SEGMENTS 64
 #define NOTES_SIZE (32u << 10)
-/* x86's page tables. */
+#define GIB (1ull << 30)
+
 #define MAX_LEVELS 5
 #define TABLE_BITS 9
 #define ENTRY_PRESENT 1
-#define ENTRY_HUGE 0x80
+#ifdef __aarch64__
+#define TOP_TABLE "\nSYMBOL(swapper_pg_dir)="
+#define ENTRY_IS_HUGE(entry) (!((entry) & 2))
+#define ENTRY_ADDRESS 0x0000fffffffff000
+#else
+#define TOP_TABLE "\nSYMBOL(init_top_pgt)="
+#define ENTRY_IS_HUGE(entry) ((entry) & 0x80)
 #define ENTRY_ADDRESS 0x000ffffffffff000
+#endif
 
 /* /proc/kcore. Whatever is missing from it reads as zero, and sets `bad`. */
 struct core {
@@ -25,6 +33,8 @@ struct core {
     /* The virtual addresses of the array and of the kernel's top page table. */
     uint64_t array, top_table;
     int levels;
+    /* ARM64's RAM begins above its devices. The host is told addresses that count from there. */
+    uint64_t start_of_ram;
     /* Neighbouring addresses share their upper tables. */
     struct step {
         uint64_t at, entry;
@@ -88,7 +98,7 @@ static uint64_t translate(struct core *core, uint64_t address, uint64_t *size)
         table = entry & ENTRY_ADDRESS;
         if (!(entry & ENTRY_PRESENT))
             return 0;
-        if (level == 0 || entry & ENTRY_HUGE)
+        if (level == 0 || ENTRY_IS_HUGE(entry))
             return table - table % span + address % span;
     }
 }
@@ -114,8 +124,50 @@ static void find_extents(struct core *core, struct page_map *map)
     for (uint64_t offset = 0, size; offset < end && !core->bad; offset += size) {
         uint64_t address = translate(core, core->array + offset, &size);
         if (address)
-            add_extent(map, offset, address, size);
+            add_extent(map, offset, address - core->start_of_ram, size);
     }
+}
+
+static int count_levels(struct core *core)
+{
+    core->bad |= read_note(core, "\nPAGESIZE=", 10) != 1 << PAGE_BITS;
+#ifdef __aarch64__
+    /* Addresses of 52 bits have entries of another form. */
+    core->bad |= read_note(core, "\nNUMBER(TCR_EL1_T1SZ)=", 16) != 64 - 48;
+    return 4;
+#else
+    return read_note(core, "\nNUMBER(pgtable_l5_enabled)=", 10) ? 5 : 4;
+#endif
+}
+
+static void find_ram(struct core *core, struct page_map *map)
+{
+    uint64_t start = UINT64_MAX, end = 0;
+    for (const Elf64_Phdr *one = core->segments; one < core->segments + core->segment_count; one++) {
+        if (is_ram(one)) {
+            start = MIN(start, one->p_paddr);
+            if (one->p_paddr + one->p_memsz > end)
+                end = one->p_paddr + one->p_memsz;
+        }
+    }
+    /* A VMM may keep the first pages for itself. */
+    core->start_of_ram = start - start % GIB;
+    map->end_of_ram = end - core->start_of_ram;
+}
+
+static void find_array(struct core *core, const struct page_map *map)
+{
+    /* Each section of memory points at the whole array, with flags in the low bits. */
+    uint64_t sections = read_word(core, read_note(core, "\nSYMBOL(mem_section)=", 16), false);
+    uint64_t first = core->start_of_ram >> read_note(core, "\nNUMBER(SECTION_SIZE_BITS)=", 10);
+    uint64_t at = first * read_note(core, "\nSIZE(mem_section)=", 10);
+    core->bad |= at >= 1 << PAGE_BITS;
+    at += read_note(core, "\nOFFSET(mem_section.section_mem_map)=", 10);
+    core->array = read_word(core, sections + at, false) >> PAGE_BITS << PAGE_BITS;
+    core->array += (core->start_of_ram >> PAGE_BITS) * map->entry_size;
+    /* Without CONFIG_SPARSEMEM_VMEMMAP each section has an array of its own, in a segment of RAM. */
+    for (const Elf64_Phdr *one = core->segments; one < core->segments + core->segment_count; one++)
+        core->bad |= is_ram(one) && core->array - one->p_vaddr < one->p_memsz;
 }
 
 static void read_layout(struct core *core, struct page_map *map)
@@ -126,20 +178,10 @@ static void read_layout(struct core *core, struct page_map *map)
     map->references = (uint32_t)read_note(core, "\nOFFSET(page._refcount)=", 10);
     map->compound_head = (uint32_t)read_note(core, "\nOFFSET(page.compound_head)=", 10);
     map->free_type = (uint32_t)read_note(core, "\nNUMBER(PAGE_BUDDY_MAPCOUNT_VALUE)=", 10);
-    core->top_table = read_note(core, "\nSYMBOL(init_top_pgt)=", 16);
-    core->levels = read_note(core, "\nNUMBER(pgtable_l5_enabled)=", 10) ? 5 : 4;
-    /* The first section of memory points at the array, with flags in the low bits. */
-    uint64_t section = read_word(core, read_note(core, "\nSYMBOL(mem_section)=", 16), false);
-    uint64_t field = read_note(core, "\nOFFSET(mem_section.section_mem_map)=", 10);
-    core->array = read_word(core, section + field, false) >> PAGE_BITS << PAGE_BITS;
-    for (const Elf64_Phdr *one = core->segments; one < core->segments + core->segment_count; one++) {
-        if (!is_ram(one))
-            continue;
-        if (one->p_paddr + one->p_memsz > map->end_of_ram)
-            map->end_of_ram = one->p_paddr + one->p_memsz;
-        /* Without CONFIG_SPARSEMEM_VMEMMAP each section has an array of its own, in a segment of RAM. */
-        core->bad |= core->array - one->p_vaddr < one->p_memsz;
-    }
+    core->top_table = read_note(core, TOP_TABLE, 16);
+    core->levels = count_levels(core);
+    find_ram(core, map);
+    find_array(core, map);
 }
 
 const struct page_map *page_map(void)

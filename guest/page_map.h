@@ -13,7 +13,8 @@ struct page_map {
     uint32_t free_type;
     uint64_t end_of_ram;
     uint64_t extent_count;
-    /* Parts of the array, in ascending order: how far into it each begins, and its physical address. */
+    /* Parts of the array, in ascending order: how far into it each begins, and its physical address,
+     * which counts from the start of the RAM. */
     struct {
         uint64_t offset, address, size;
     } extents[MAX_PAGE_MAP_EXTENTS];

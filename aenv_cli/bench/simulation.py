@@ -96,7 +96,9 @@ class Simulation:
             await self._write([change for entry in entries for change in self.index.changes(None, entry)])
 
     async def create(self) -> Member:
-        member = await self.placement.choose(Need(_TEMPLATE, PLATFORM, can_boot=True))
+        member = await self.placement.choose(
+            Need(_TEMPLATE, PLATFORM, can_boot=True, architecture=PLATFORM.architecture)
+        )
         with self.placement.sending(member):
             assert await self.index.write(None, self._entry(member.id))
         return member

@@ -39,6 +39,7 @@ class Boot(TypedDict, total=False):
     memory_mb: int
     disk_mb: int
     init: str
+    platform: str
     start_cmd: str
     ready_cmd: str
     probe: int
@@ -46,7 +47,9 @@ class Boot(TypedDict, total=False):
 
 
 def _on_the_wire(boot: Boot) -> Json:
-    return {_WIRE_NAMES.get(name, name): value for name, value in boot.items()}
+    """An older node refuses a field that it does not know, so an empty platform is left out."""
+    given = {name: value for name, value in boot.items() if value or name != "platform"}
+    return {_WIRE_NAMES.get(name, name): value for name, value in given.items()}
 
 
 class Builds:

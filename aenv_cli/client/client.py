@@ -80,6 +80,7 @@ class Client:
         memory_mb: int = 0,
         disk_mb: int = 0,
         init: str = "",
+        platform: str = "",
         cold: bool = False,
         idle_pause: int | None = None,
         ports: Sequence[Port] = (),
@@ -106,7 +107,7 @@ class Client:
             "onTimeout": on_timeout,
             "envVars": dict(env or {}),
             "metadata": dict(labels or {}),
-            **_size(cpus, memory_mb, disk_mb, init),
+            **_size(cpus, memory_mb, disk_mb, init, platform),
             "cold": cold,
             "idlePause": idle_pause,
             "ports": [
@@ -146,6 +147,7 @@ class Client:
         memory_mb: int = 0,
         disk_mb: int = 0,
         init: str = "",
+        platform: str = "",
         start_cmd: str = "",
         ready_cmd: str = "",
         probe: int = 0,
@@ -157,7 +159,7 @@ class Client:
         body = {
             "source": absolute_source(source),
             "name": name,
-            **_size(cpus, memory_mb, disk_mb, init),
+            **_size(cpus, memory_mb, disk_mb, init, platform),
             "startCmd": start_cmd,
             "readyCmd": ready_cmd,
             "probe": probe,
@@ -333,5 +335,6 @@ class Client:
         return had_one
 
 
-def _size(cpus: int, memory_mb: int, disk_mb: int, init: str) -> Json:
-    return {"cpuCount": cpus, "memoryMB": memory_mb, "diskSizeMB": disk_mb, "init": init}
+def _size(cpus: int, memory_mb: int, disk_mb: int, init: str, platform: str) -> Json:
+    size = {"cpuCount": cpus, "memoryMB": memory_mb, "diskSizeMB": disk_mb, "init": init}
+    return size | ({"platform": platform} if platform else {})  # An older node refuses the field.

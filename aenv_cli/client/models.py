@@ -118,6 +118,7 @@ class Snapshot:
     labels: Mapping[str, str] = field(default_factory=dict, hash=False)
     # When the node removes it. None is never.
     expires_at: datetime | None = None
+    platform: str = "linux/amd64"
 
     @classmethod
     def parse(cls, raw: Json) -> Self:
@@ -134,6 +135,7 @@ class Snapshot:
             parent_id=raw.get("parentID", ""),
             image=raw.get("image", ""),
             labels=raw.get("labels", {}),
+            platform=raw.get("platform", "linux/amd64"),
             expires_at=datetime.fromisoformat(raw["expiresAt"]) if "expiresAt" in raw else None,
             raw=raw,
         )

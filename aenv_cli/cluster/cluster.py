@@ -96,11 +96,13 @@ class Cluster:
             etcd, lifeline = Etcd(settings), Etcd(settings)
             stack.push_async_callback(etcd.close)
             stack.push_async_callback(lifeline.close)
+            platform, *other_platforms = (await core.supervisor.services()).platforms()
             member = Member(
                 id=core.node_id,
                 url=check_url(url, "--advertise"),
                 hostname=socket.gethostname(),
-                platform=(await core.supervisor.services()).vmm.platform,
+                platform=platform,
+                other_platforms=tuple(other_platforms),
                 lease_seconds=settings.lease_seconds,
                 cordoned=bool(core.catalog.get_meta(_CORDONED)),
             )

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
+from aenv_cli.architectures import Architecture
 from aenv_cli.cluster.etcd import Item
 from aenv_cli.errors import CorruptData
 from aenv_cli.registry.manifest import Platform, Record
@@ -37,9 +38,15 @@ class Member(Record):
     id: str
     url: str
     hostname: str
+    # For the architecture that it gives a sandbox which asks for none.
     platform: Platform
     lease_seconds: int
     cordoned: bool = False
+    other_platforms: tuple[Platform, ...] = ()
+
+    def platform_for(self, architecture: Architecture) -> Platform | None:
+        platforms = (self.platform, *self.other_platforms)
+        return next((one for one in platforms if one.architecture == architecture), None)
 
 
 class Stored(Record):
@@ -61,6 +68,7 @@ class Saved(Record):
     salvage: Stored | None = None
     taken_at: datetime
     platform: Platform | None = None
+    architecture: Architecture = Architecture.AMD64
 
     @property
     def ids(self) -> tuple[str, str | None]:

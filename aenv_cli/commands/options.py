@@ -92,6 +92,14 @@ DiskSize = Annotated[
     ),
 ]
 Init = Annotated[str, Option("--init", metavar="PATH", help="Boot the image's own init, such as /sbin/init.")]
+Platform = Annotated[
+    str,
+    Option(
+        "--platform",
+        metavar="linux/amd64|linux/arm64",
+        help="The one that is not the host's runs by emulation.",
+    ),
+]
 StartCommand = Annotated[str, Option(metavar="COMMAND", help="Leave this running in the template.")]
 ReadyCommand = Annotated[str, Option(metavar="COMMAND", help="Wait until this exits with 0.")]
 Probe = Annotated[

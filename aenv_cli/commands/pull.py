@@ -15,6 +15,7 @@ def pull(
     name: Annotated[
         str, Option("--name", metavar="NAME", help="The name; by default SOURCE's last part.")
     ] = "",
+    platform: options.Platform = "",
     cpu: options.Cpus = 0,
     mem: options.Memory = 0,
     disk_size: options.DiskSize = 0,
@@ -34,9 +35,10 @@ def pull(
 
     $ aenv pull ubuntu:22.04 --name ubuntu
     $ aenv pull nginx --start-cmd nginx --probe 80
+    $ aenv pull --platform linux/arm64 python:3.12
     $ aenv pull s3://bucket/snaps/s1
     """
-    boot = Boot(cpus=cpu, memory_mb=mem, disk_mb=disk_size, init=init)
+    boot = Boot(cpus=cpu, memory_mb=mem, disk_mb=disk_size, init=init, platform=platform)
     boot |= Boot(start_cmd=start_cmd, ready_cmd=ready_cmd, probe=probe, timeout=timeout)
     with Client() as client, showing_progress() as progress:
         if detach:

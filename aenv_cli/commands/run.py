@@ -37,6 +37,7 @@ def run(
     user: options.User = "",
     name: options.Name = "",
     label: options.Labels = None,
+    platform: options.Platform = "",
     cpu: options.Cpus = 0,
     mem: options.Memory = 0,
     disk_size: options.DiskSize = 0,
@@ -60,6 +61,7 @@ def run(
     logs. See `aenv logs`, `aenv wait` and `aenv stop`.
 
     $ aenv run tiny -- uname -a
+    $ aenv run --platform linux/arm64 tiny -- uname -m
     $ aenv run -d --name web -p 8080:80 nginx
     $ aenv run -i --network none python:3.12 python - < script.py
     """
@@ -76,6 +78,7 @@ def run(
                     on_timeout="pause" if detach else "kill",
                     env=options.variables(env, env_file),
                     labels=options.labels_of(label),
+                    platform=platform,
                     cpus=cpu,
                     memory_mb=mem,
                     disk_mb=disk_size,

@@ -41,10 +41,12 @@ def print_snapshots(found: list[Snapshot], quiet: bool, output: Format | None, o
     headings = ["ID", "NAME", origin, "MACHINE", "ADDED", "CREATED"]
     if any(one.labels or one.expires_at for one in found):
         headings += ["EXPIRES", "LABELS"]
+    has_arm = any(one.platform != "linux/amd64" for one in found)
 
     def row(one: Snapshot) -> list[object]:
         source = one.image if origin == "IMAGE" else one.sandbox_id
         shape = f"{one.cpus} CPU, {size(one.memory_mb << 20)}"
+        shape += f", {one.platform}" if has_arm else ""
         cells: list[object] = [
             one.id,
             ",".join(one.names),

@@ -2,39 +2,39 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
+from aenv_cli.architectures import HOST, Architecture, parse_platform
 from aenv_cli.dockerfile.inputs import check_can_be_built, origins_of
 from aenv_cli.dockerfile.syntax import Dockerfile, Instruction, blaming, flags_of, parse_trigger
 from aenv_cli.dockerfile.words import check_variable, expand
 from aenv_cli.errors import InvalidInput
 
-PLATFORM = "linux/amd64"
-_PLATFORM_NAMES = (PLATFORM, "linux/x86_64", "linux/x86-64", "amd64", "x86_64")
-_PLATFORM_ARGUMENTS = {
-    side + name: value
-    for side in ("BUILD", "TARGET")
-    for name, value in {
-        "PLATFORM": PLATFORM,
-        "OS": "linux",
-        "OSVERSION": "",
-        "ARCH": "amd64",
-        "VARIANT": "",
-    }.items()
-}
-
 # An earlier stage by its number, or an image.
 Origin = int | str
 # The stages that are needed, in the order of building, each with its base's triggers and its own lines.
 Needed = dict[int, list[Instruction]]
+TriggersOf = Callable[[str, Architecture], Awaitable[Sequence[str]]]
 
 
 class Outline:
     """`image` takes the place of the image that the target descends from."""
 
-    def __init__(self, file: Dockerfile, given: Mapping[str, str], target: str = "", image: str = "") -> None:
+    def __init__(
+        self,
+        file: Dockerfile,
+        given: Mapping[str, str],
+        target: str = "",
+        image: str = "",
+        architecture: Architecture = HOST,
+    ) -> None:
+        self._architecture = architecture
         self.file = file
         self.given = given
         self.target = self._find_target(target)
-        predefined = {**_PLATFORM_ARGUMENTS, "TARGETSTAGE": target or file.stages[-1].name or "default"}
+        predefined = {
+            **_platform_arguments("BUILD", HOST),
+            **_platform_arguments("TARGET", architecture),
+            "TARGETSTAGE": target or file.stages[-1].name or "default",
+        }
         self._globals = {name: given.get(name, value) for name, value in predefined.items()}
         for instruction in file.arguments:
             with blaming(instruction):
@@ -90,7 +90,7 @@ class Outline:
         wanted, needed = {self.target}, {}
         for index in range(self.target, -1, -1):
             if index in wanted:
-                self._check_platform(self.file.stages[index].start)
+                self.architecture_of(index)
                 wanted.update([base] if isinstance(base := self.base(index), int) else [])
                 needed[index] = self._instructions(index, triggers.get(index, ()))
                 for instruction in needed[index]:
@@ -101,14 +101,14 @@ class Outline:
                     wanted.update(origin for origin in origins if isinstance(origin, int))
         return dict(reversed(needed.items()))
 
-    async def resolve(self, triggers_of: Callable[[str], Awaitable[Sequence[str]]]) -> Needed:
+    async def resolve(self, triggers_of: TriggersOf) -> Needed:
         """Ask for the triggers of each needed stage's image. They may copy from yet other stages."""
         triggers: dict[int, Sequence[str]] = {}
         while unknown := (needed := self.needed(triggers)).keys() - triggers.keys():
             for index in sorted(unknown):
-                base = self.base(index)
+                base, architecture = self.base(index), self.architecture_of(index)
                 with blaming(self.file.stages[index].start):
-                    triggers[index] = await triggers_of(base) if isinstance(base, str) else ()
+                    triggers[index] = await triggers_of(base, architecture) if isinstance(base, str) else ()
         return needed
 
     def _instructions(self, index: int, triggers: Sequence[str]) -> list[Instruction]:
@@ -117,12 +117,15 @@ class Outline:
             triggers = [one.args[0] for one in self.file.stages[base].instructions if one.name == "ONBUILD"]
         return [*(parse_trigger(trigger, stage.start) for trigger in triggers), *stage.instructions]
 
-    def _check_platform(self, start: Instruction) -> None:
+    def architecture_of(self, index: int) -> Architecture:
+        """As in Docker, a stage that goes on from another has that one's, whatever its FROM says."""
+        start = self.file.stages[index].start
         with blaming(start):
-            check_platform(expand(flags_of(start).get("platform", PLATFORM), self._globals))
+            asked = parse_platform(expand(flags_of(start).get("platform", ""), self._globals))
+        base = self.base(index)
+        return self.architecture_of(base) if isinstance(base, int) else asked or self._architecture
 
 
-def check_platform(text: str) -> None:
-    platform = text.lower()
-    if platform != "linux" and not any(f"{platform}/".startswith(f"{one}/") for one in _PLATFORM_NAMES):
-        raise InvalidInput(f"sandboxes run {PLATFORM}, not {platform}")
+def _platform_arguments(side: str, architecture: Architecture) -> dict[str, str]:
+    values = {"PLATFORM": architecture.platform, "OS": "linux", "ARCH": architecture.value}
+    return {side + name: value for name, value in (values | {"OSVERSION": "", "VARIANT": ""}).items()}

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import BinaryIO
 
+from aenv_cli.architectures import HOST, Architecture
 from aenv_cli.errors import InvalidInput, Unsupported
 from aenv_cli.registry import convert, oci
 from aenv_cli.registry.access import Access
@@ -21,7 +22,15 @@ from aenv_cli.registry.sources import ImageSource, open_repository, open_source
 from aenv_cli.registry.stores.converted import SharedImage
 from aenv_cli.registry.transfer import PARALLEL_LAYERS, Transfer, path_of, scratch_file, short
 
-__all__ = ["Image", "pull_image", "push_image", "read_config", "read_platforms", "resolve_digest"]
+__all__ = [
+    "Image",
+    "pull_image",
+    "push_image",
+    "read_architecture",
+    "read_config",
+    "read_platforms",
+    "resolve_digest",
+]
 
 
 @dataclass(frozen=True)
@@ -37,15 +46,21 @@ def resolve_digest(source: str, access: Access) -> str:
     """Return the digest that `pull_image` would give the image now, fetching no layer."""
     ref = _parse(source, access)
     if isinstance(ref, LocalRef):
-        with open_source(ref, access) as image:
+        with open_source(ref, access, wanted=None) as image:
             return image.digest
     with open_repository(ref, access) as repository:
         return ref.digest or repository.tag_digest(ref.tag)
 
 
-def read_config(source: str, access: Access) -> ImageConfig:
+def read_architecture(source: str, access: Access) -> Architecture:
+    """Return what an image is for. Of several, that is the host's own."""
+    with open_source(_parse(source, access), access, wanted=None) as image:
+        return image.config.runs_on or HOST
+
+
+def read_config(source: str, access: Access, architecture: Architecture = HOST) -> ImageConfig:
     """Return the settings that `pull_image` would give the image now, fetching no layer."""
-    with open_source(_parse(source, access), access) as image:
+    with open_source(_parse(source, access), access, wanted=architecture) as image:
         return image.config.config.image_config()
 
 
@@ -57,7 +72,7 @@ def read_platforms(ref: ImageRef, access: Access) -> tuple[oci.Descriptor, list[
     descriptor = oci.Descriptor(mediaType=manifest.mediaType, digest=oci.digest_of(top), size=len(top))
     if manifest.manifests is not None:
         return descriptor, [entry.platform for entry in manifest.manifests if entry.platform]
-    with open_source(replace(ref, digest=descriptor.digest), access) as image:
+    with open_source(replace(ref, digest=descriptor.digest), access, wanted=None) as image:
         return descriptor, [oci.Platform.model_validate(image.config.model_dump())]
 
 
@@ -68,6 +83,7 @@ def pull_image(
     *,
     disk_size: int,
     remotes: Remotes,
+    architecture: Architecture = HOST,
     eager: bool = False,
     store: str = "",
     store_access: Access | None = None,
@@ -79,7 +95,7 @@ def pull_image(
     An OverlayBD image brings a disk size of its own, and grows to `disk_size` only with `eager`.
     """
     with (
-        open_source(_parse(source, access), access, lease.layers.root) as image,
+        open_source(_parse(source, access), access, lease.layers.root, architecture) as image,
         Transfer(progress) as transfer,
     ):
         mover = LayerMover(lease, remotes, transfer, access.project)

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Annotated, Literal, Self
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, NonNegativeInt, field_serializer
+
+from aenv_cli.architectures import Architecture
 
 # Both end up in file names and object keys, and a manifest may come from anywhere.
 LayerId = Annotated[str, Field(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")]
@@ -15,8 +17,6 @@ SnapshotId = Annotated[str, Field(pattern=r"^[0-9a-z]{8,64}$")]
 Run = tuple[str, ...]
 # The offset and the length of each.
 Ranges = tuple[tuple[NonNegativeInt, NonNegativeInt], ...]
-
-MANIFEST_VERSION = 1
 
 
 class Record(BaseModel):
@@ -94,6 +94,7 @@ class Platform(Record):
     cpu: str
     # Its instruction sets, apart by spaces. Empty where a CPU model or template fixes them, or none is known.
     cpu_features: str = ""
+    architecture: Architecture = Architecture.AMD64
 
 
 class Prefetch(Record):
@@ -121,7 +122,7 @@ class Origin(Record):
 
 
 class Manifest(Record):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
     id: SnapshotId
     parent: SnapshotId | None = None
     created: datetime
@@ -149,6 +150,12 @@ class Manifest(Record):
     expires_at: AwareDatetime | None = None
     # Its sandbox's main process and newest logs, as the runtime writes them.
     main: str = ""
+    architecture: Architecture = Architecture.AMD64
+
+    @field_serializer("version")
+    def _oldest_reader(self, _: int) -> int:
+        """A release that knows only version 1 drops later fields, so it must refuse what needs them."""
+        return 1 if self.architecture == Architecture.AMD64 else 2
 
     def successor(self, snapshot_id: str, created: datetime, **changes: object) -> Self:
         fresh = {"id": snapshot_id, "created": created, "labels": {}, "expires_at": None, "main": ""}

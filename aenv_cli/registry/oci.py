@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, model_validator
 from pydantic.alias_generators import to_pascal, to_snake
 
+from aenv_cli.architectures import HOST, Architecture, architecture_named
 from aenv_cli.errors import CorruptData, LimitExceeded, NotFound, Unsupported
 from aenv_cli.registry.documents import parse
 from aenv_cli.registry.manifest import HealthSchedule, ImageConfig, Ranges
@@ -55,8 +56,8 @@ class Platform(Document):
         return one_line(f"{self.os}/{self.architecture}")
 
     @property
-    def runs_here(self) -> bool:
-        return self.name in ("linux/amd64", "linux/x86_64")
+    def runs_on(self) -> Architecture | None:
+        return architecture_named(self.architecture) if self.os == "linux" else None
 
 
 class Descriptor(Document):
@@ -167,15 +168,18 @@ def chain_ids(diff_ids: list[str]) -> list[str]:
 
 
 def find_image(
-    name: str, top: bytes, fetch: Callable[[Descriptor], bytes]
+    name: str, top: bytes, fetch: Callable[[Descriptor], bytes], wanted: Architecture | None = HOST
 ) -> tuple[Descriptor, list[Descriptor]]:
-    """Walk from a manifest or an index to the image for linux/amd64, and return its config and layers."""
+    """Walk from a manifest or an index to an image, and return its config and layers.
+
+    If any architecture is `wanted`, the host's is preferred.
+    """
     for _ in range(MAX_INDEX_DEPTH + 1):
         manifest = parse(Manifest, top, f"the manifest of {name}", hint=REBUILD)
         if manifest.schemaVersion != 2:
             raise Unsupported(f"{name} has a manifest of schema {manifest.schemaVersion}", hint=REBUILD)
         if manifest.manifests is not None:
-            top = fetch(_choose_platform(name, manifest.manifests))
+            top = fetch(_choose_platform(name, manifest.manifests, wanted))
         elif manifest.config and manifest.config.mediaType in _CONFIG_TYPES:
             return manifest.config, manifest.layers
         else:
@@ -183,10 +187,14 @@ def find_image(
     raise LimitExceeded(f"{name} passes the limit of {MAX_INDEX_DEPTH} nested indexes", hint=REBUILD)
 
 
-def parse_config(name: str, data: bytes, layer_count: int) -> Config:
+def parse_config(name: str, data: bytes, layer_count: int, wanted: Architecture | None = HOST) -> Config:
     config = parse(Config, data, f"the configuration of {name}", hint=REBUILD)
-    if not config.runs_here:
-        raise Unsupported(f"{name} is built for {config.name}", hint="aenv runs images for linux/amd64")
+    if not config.runs_on:
+        hint = f"aenv runs images for {' and '.join(one.platform for one in Architecture)}"
+        raise Unsupported(f"{name} is built for {config.name}", hint=hint)
+    if wanted and config.runs_on != wanted:
+        hint = f"--platform {config.runs_on.platform} takes it as it is"
+        raise Unsupported(f"{name} is built for {config.name}, not {wanted.platform}", hint=hint)
     if layer_count > MAX_IMAGE_LAYERS:
         raise LimitExceeded(f"{name} passes the limit of {MAX_IMAGE_LAYERS} layers", hint="squash the image")
     if len(config.rootfs.diff_ids) != layer_count:
@@ -197,10 +205,13 @@ def parse_config(name: str, data: bytes, layer_count: int) -> Config:
     return config
 
 
-def _choose_platform(name: str, entries: list[Descriptor]) -> Descriptor:
-    fitting = [entry for entry in entries if entry.platform is None or entry.platform.runs_here]
-    if not fitting:
+def _choose_platform(name: str, entries: list[Descriptor], wanted: Architecture | None) -> Descriptor:
+    for architecture in [wanted] if wanted else [HOST, *Architecture]:
+        if fitting := [one for one in entries if not one.platform or one.platform.runs_on == architecture]:
+            break
+    else:
         offered = ", ".join(sorted({entry.platform.name for entry in entries if entry.platform})) or "none"
-        raise NotFound(f"{name} has no image for linux/amd64", hint=f"its platforms: {one_line(offered)}")
+        hint = f"its platforms: {one_line(offered)}"
+        raise NotFound(f"{name} has no image for {(wanted or HOST).platform}", hint=hint)
     # The plainest variant runs on any CPU, an emulated one included.
     return min(fitting, key=lambda entry: (0, entry.platform.variant) if entry.platform else (1, ""))

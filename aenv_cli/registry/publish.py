@@ -127,7 +127,7 @@ class _Publisher:
 
     def commit(self, tag: str, manifest: Manifest, blobs: list[RemoteBlob]) -> None:
         settings = {
-            "architecture": "amd64",
+            "architecture": manifest.architecture,
             "os": "linux",
             "created": manifest.created.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
             "config": oci.RunConfig.of(manifest.config).model_dump(exclude_defaults=True),

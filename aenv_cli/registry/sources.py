@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from pydantic import RootModel
 
+from aenv_cli.architectures import HOST, Architecture
 from aenv_cli.errors import InvalidInput, LimitExceeded, NotFound
 from aenv_cli.registry import oci
 from aenv_cli.registry.access import Access
@@ -50,14 +51,15 @@ class _SavedImage(oci.Document):
 
 @contextmanager
 def open_source(
-    ref: ImageRef | LocalRef, access: Access, scratch: Path | None = None
+    ref: ImageRef | LocalRef, access: Access, scratch: Path | None = None, wanted: Architecture | None = HOST
 ) -> Iterator[ImageSource]:
+    """With None for `wanted`, it may be for either architecture."""
     if isinstance(ref, ImageRef):
         with open_repository(ref, access) as repository:
-            yield _from_registry(ref, repository)
+            yield _from_registry(ref, repository, wanted)
     else:
         with open_files(ref, scratch) as files:
-            yield (_from_docker_save if ref.kind == "docker-archive" else _from_layout)(ref, files)
+            yield (_from_docker_save if ref.kind == "docker-archive" else _from_layout)(ref, files, wanted)
 
 
 @contextmanager
@@ -74,14 +76,14 @@ def open_repository(ref: ImageRef, access: Access) -> Iterator[Repository]:
             raise NotFound(f"no image {ref}, or it needs a login", hint=hint) from error
 
 
-def _from_registry(ref: ImageRef, repository: Repository) -> ImageSource:
+def _from_registry(ref: ImageRef, repository: Repository, wanted: Architecture | None) -> ImageSource:
     name, top = str(ref), repository.manifest(ref.digest or ref.tag)
-    config, layers = oci.find_image(name, top, lambda entry: repository.manifest(entry.digest))
-    settings = oci.parse_config(name, _read_document(name, repository.stream, config), len(layers))
+    config, layers = oci.find_image(name, top, lambda entry: repository.manifest(entry.digest), wanted)
+    settings = oci.parse_config(name, _read_document(name, repository.stream, config), len(layers), wanted)
     return ImageSource(name, oci.digest_of(top), settings, layers, repository.stream, repository)
 
 
-def _from_layout(ref: LocalRef, files: ImageFiles) -> ImageSource:
+def _from_layout(ref: LocalRef, files: ImageFiles, wanted: Architecture | None) -> ImageSource:
     def stream(digest: str, start: int, end: int) -> Generator[bytes, None, None]:
         return files.stream(f"blobs/{digest.replace(':', '/')}", start, end)
 
@@ -93,17 +95,17 @@ def _from_layout(ref: LocalRef, files: ImageFiles) -> ImageSource:
     # Entries without names are one image's platforms.
     if ref.tag or any(names) or len(entries) == 1:
         top = fetch(entries[_choose(ref, names)])
-    config, layers = oci.find_image(name, top, fetch)
-    settings = oci.parse_config(name, fetch(config), len(layers))
+    config, layers = oci.find_image(name, top, fetch, wanted)
+    settings = oci.parse_config(name, fetch(config), len(layers), wanted)
     return ImageSource(name, oci.digest_of(top), settings, layers, stream)
 
 
-def _from_docker_save(ref: LocalRef, files: ImageFiles) -> ImageSource:
+def _from_docker_save(ref: LocalRef, files: ImageFiles, wanted: Architecture | None) -> ImageSource:
     name = str(ref)
     images = _saved_images(name, files)
     image = images[_choose(ref, [list(image.RepoTags) for image in images])]
     config = files.read(image.Config)
-    settings = oci.parse_config(name, config, len(image.Layers))
+    settings = oci.parse_config(name, config, len(image.Layers), wanted)
     paths = dict(zip(settings.rootfs.diff_ids, image.Layers, strict=True))
     layers = [oci.Descriptor(digest=key, size=files.size(paths[key])) for key in settings.rootfs.diff_ids]
 

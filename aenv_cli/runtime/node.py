@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Self
 
+from aenv_cli.architectures import default_architecture
 from aenv_cli.config import Home, Settings
 from aenv_cli.runtime.build import Builds, Supplies, Uploads
 from aenv_cli.runtime.build.tags import Tags
@@ -82,7 +83,14 @@ class Node:
         self.metrics = GuestMetrics(records, running)
         self.grading = Grading(core, saver, memory)
         self.diffs = Diffs(core.layers, self.sandboxes, snapshots, transfers)
-        self.templates = Templates(catalog, snapshots, transfers, supervisor.services, coordinator)
+        self.templates = Templates(
+            catalog,
+            snapshots,
+            transfers,
+            supervisor.services,
+            coordinator,
+            default_architecture(core.settings.platform),
+        )
         followers = Followers(records, running, supervisor, logs)
         stopper = Stopper(records, running, supervisor, core.activity, saver)
         starts = Starts(core, starter, self.sandboxes, self.ports, main_launcher, stopper)

@@ -98,6 +98,7 @@ class Detail(Listed):
 
 class SnapshotInfo(Wire):
     snapshot_id: str
+    platform: str
     names: list[str]
     kind: str
     cpu_count: int
@@ -220,6 +221,7 @@ def info_of(snapshot: Snapshot) -> SnapshotInfo:
     manifest = snapshot.manifest
     required = {
         "snapshot_id": snapshot.id,
+        "platform": manifest.architecture.platform,
         "names": list(snapshot.names),
         "kind": snapshot.kind,
         "cpu_count": manifest.cpus,

@@ -17,13 +17,13 @@ from aenv_cli.dockerfile import parse_dockerfile
 from aenv_cli.dockerfile.words import expand
 from aenv_cli.errors import CorruptData, InvalidInput, LimitExceeded, MissingDependency
 from aenv_cli.registry.progress import no_progress
+from aenv_cli.runtime.boot.archives import distribution_archives
 from aenv_cli.runtime.build import archive as archive_module
 from aenv_cli.runtime.build.archive import Archive, NoArchive
 from aenv_cli.runtime.build.names import split_tag
 from aenv_cli.runtime.build.sdk import expand_text
 from aenv_cli.runtime.build.trees import matches
 from aenv_cli.runtime.build.uploads import Uploads
-from aenv_cli.runtime.templates.bootstrap import distribution_sources
 from tests.build.helpers import write_files
 from tests.support.oci import tar_of
 
@@ -128,12 +128,12 @@ Ubuntu mirror+file:{tmp_path}/mirrors/ noble universe
 Ubuntu http://one.test/ubuntu noble-backports main
 Vendor http://vendor.test/ noble main
 """
-    assert distribution_sources(listing, "noble") == (
-        "Ubuntu",
+    assert distribution_archives(listing, "noble") == (
+        "/usr/share/keyrings/ubuntu-archive-keyring.gpg",
         ["deb http://one.test/ubuntu noble main universe"],
     )
     with pytest.raises(MissingDependency, match="no archive"):
-        distribution_sources(listing, "jammy")
+        distribution_archives(listing, "jammy")
 
 
 def test_an_upload_is_kept_for_as_long_as_it_is_used(tmp_path):

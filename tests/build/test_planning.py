@@ -102,7 +102,7 @@ def test_triggers_are_recorded_as_they_were_written():
     ("FROM a AS x\nFROM b AS y\nFROM c", {"c": ["COPY --from=y a b"], "b": ["COPY --from=x a b"]}, [0, 1, 2]),
 ])  # fmt: skip
 def test_only_the_stages_that_the_target_draws_on_are_built(text, triggers, needed):
-    async def triggers_of(image):
+    async def triggers_of(image, _):
         return triggers.get(image, ())
 
     assert list(asyncio.run(Outline(parse_dockerfile(text), {}).resolve(triggers_of))) == needed
@@ -115,7 +115,7 @@ def test_only_the_stages_that_the_target_draws_on_are_built(text, triggers, need
     ("FROM a AS x\nADD --keep-git-dir https://git.test/a.git#v1 /", "line 2: .* from a Git repository"),
     ("FROM a AS x\nCOPY --from=y a b", "line 2: stage y does not come before this one"),
     ("FROM a AS x\nCOPY --from=7 a b", "line 2: stage 7 does not come before this one"),
-    ("FROM --platform=linux/arm64 a AS x", "line 1: sandboxes run linux/amd64, not linux/arm64"),
+    ("FROM --platform=linux/s390x a AS x", "line 1: sandboxes run linux/amd64 or linux/arm64, not"),
 ])  # fmt: skip
 def test_what_cannot_be_done_is_refused_only_in_a_stage_that_is_built(stage, message):
     text = f"{stage}\nFROM a AS y"
@@ -137,7 +137,7 @@ def test_a_bases_bad_trigger_is_named_at_the_from(trigger, message):
 
 @pytest.mark.parametrize(("own", "asked"), [("COPY a /", ["/b"]), ("COPY a b /", []), ("COPY . /", [])])
 def test_the_client_is_asked_for_what_triggers_copy(own, asked):
-    async def triggers_of(_):
+    async def triggers_of(*_):
         return ["COPY a b /"]
 
     assert asyncio.run(DockerfilePlan(f"FROM x\n{own}").paths_to_send(triggers_of)) == asked

@@ -102,7 +102,7 @@ def test_a_failed_step_is_the_builds_error_and_leaves_no_image(docker, engine, n
         ("extrahosts=a:127.0.0.1", 501, "--add-host"),
         ("networkmode=host", 501, "--network host"),
         ("version=2", 501, "BuildKit"),
-        ("platform=linux/arm64", 400, "not linux/arm64"),
+        ("platform=linux/s390x", 400, "not linux/s390x"),
         ("buildargs=[1]", 400, "buildargs"),
         ("t=Upper", 400, "invalid image reference"),
         ("dockerfile=first&dockerfile=second", 400, "Cannot locate specified Dockerfile: first"),

@@ -195,7 +195,7 @@ def test_a_bad_archive_is_the_loads_error(engine, node, archive, said):
     [
         ("/images/create?fromImage=busybox", 501, "all of a repository's tags"),
         ("/images/create?fromImage=Upper&tag=1", 400, "invalid image reference"),
-        ("/images/create?fromImage=busybox&tag=1&platform=linux/arm64", 400, "not linux/arm64"),
+        ("/images/create?fromImage=busybox&tag=1&platform=linux/s390x", 400, "not linux/s390x"),
         ("/images/create?fromSrc=http://127.0.0.1:9/a.tar", 501, "from a URL"),
         ("/images/create?fromSrc=-&changes=RUN+true", 400, "run is not a valid change"),
         ("/images/tiny/tag?repo=sha256&tag=abc", 400, "invalid tag"),

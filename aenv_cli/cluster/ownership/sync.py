@@ -190,6 +190,7 @@ class OwnerSync:
                 salvage=salvage,
                 taken_at=manifest.created,
                 platform=manifest.frozen.platform if manifest.frozen else None,
+                architecture=manifest.architecture,
             )
             tracked.named.update(tracked.saved.ids)
         self._writes.plan(sandbox_id)

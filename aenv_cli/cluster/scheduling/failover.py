@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from dataclasses import replace
 
 from aenv_cli.cluster.membership.members import Members, MemberState
 from aenv_cli.cluster.ownership.index import Found, SandboxIndex
@@ -68,14 +69,11 @@ class Failover:
                 log.error("lost with node %s", state.member.id, extra={"sandbox": found.id})
                 return
             wake = was_meant_to_run(sandbox)
+            need = Need(sandbox.template_id, saved.platform, needs_room=wake, architecture=saved.architecture)
             try:
-                member = await self._placement.choose(
-                    Need(sandbox.template_id, saved.platform, needs_room=wake)
-                )
+                member = await self._placement.choose(need)
             except Busy:  # It then stays idle until there is room.
-                member = await self._placement.choose(
-                    Need(sandbox.template_id, saved.platform, needs_room=False)
-                )
+                member = await self._placement.choose(replace(need, needs_room=False))
             with self._placement.sending(member):
                 take = Take(sandbox_id=found.id, revision=found.revision, dead_at=state.revision, wake=wake)
                 await self._peers.call(member, "take", take, Record, TAKE_SECONDS)

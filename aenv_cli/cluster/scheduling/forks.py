@@ -47,7 +47,11 @@ class Forks:
         if len(children) <= min(SMALL_FORK, self._admission.room):
             return await start_here(children, snapshot)
         frozen = snapshot.manifest.frozen
-        need = Need(children[0].template_id, frozen.platform if frozen else None)
+        need = Need(
+            children[0].template_id,
+            frozen.platform if frozen else None,
+            architecture=snapshot.manifest.architecture,
+        )
         members = await self._placement.spread(need, len(children))
         shares: defaultdict[Member, list[Sandbox]] = defaultdict(list)
         with ExitStack() as sending:

@@ -106,9 +106,15 @@ class Migrations:
         core = self._core
         sandbox = core.records.find(sandbox_id)
         was_running = sandbox.state == "running"
-        frozen = core.snapshots.get(sandbox.snapshot_id).manifest.frozen
-        platform = self._lease.member.platform if was_running else frozen.platform if frozen else None
-        need = Need(sandbox.template_id, platform, needs_room=was_running or to_run, avoid=core.node_id)
+        manifest = core.snapshots.get(sandbox.snapshot_id).manifest
+        saved_on = manifest.frozen.platform if manifest.frozen else None
+        need = Need(
+            sandbox.template_id,
+            self._lease.member.platform_for(manifest.architecture) if was_running else saved_on,
+            needs_room=was_running or to_run,
+            avoid=core.node_id,
+            architecture=manifest.architecture,
+        )
         member = await self._placement.choose(need)
         try:
             with self._placement.sending(member):

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from aenv_cli.architectures import HOST, Architecture
 from aenv_cli.cluster.membership.members import Members
 from aenv_cli.cluster.schema import Member
 from aenv_cli.errors import AenvError, Busy, Incompatible
@@ -43,11 +44,16 @@ class Need:
     # A paused sandbox takes no memory.
     needs_room: bool = True
     avoid: str = ""
+    architecture: Architecture = HOST
+    # Whether the request leaves the architecture to its node, whose default must then be this one.
+    by_default: bool = False
 
 
-def can_restore(saved: Platform | None, here: Platform) -> bool:
+def can_restore(need: Need, member: Member) -> bool:
+    if not (here := member.platform_for(need.architecture)):
+        return False
     try:
-        check_restorable("", saved or here, here)
+        check_restorable("", need.platform or here, here)
     except Incompatible:
         return False
     return True
@@ -95,14 +101,20 @@ class Placement:
         if self._candidates(need):
             raise Busy("no node of the cluster has room", hint="try again later, or add a node")
         raise Busy(
-            "no node that takes sandboxes can run this one",
+            f"no node that takes sandboxes can run this one, which is for {need.architecture.platform}",
             hint="`aenv node ls` shows which are cordoned or down, and each one's VMM and CPU",
         )
 
     def _candidates(self, need: Need) -> list[Member]:
         members = [one for one in self._members.alive if not one.cordoned and one.id != need.avoid]
-        if not need.can_boot:
-            members = [one for one in members if can_restore(need.platform, one.platform)]
+        members = [
+            one
+            for one in members
+            if (one.platform_for(need.architecture) if need.can_boot else can_restore(need, one))
+        ]
+        # Emulation is many times slower, so it is for what no node of that architecture could run.
+        native = [one for one in members if one.platform.architecture == need.architecture]
+        members = native if native or need.by_default else members
         random.shuffle(members)
         if need.snapshot_id and len(members) > CHOICES + 1:
             home = random.choice(favourites(need.snapshot_id, members, HOMES))
@@ -130,7 +142,7 @@ class Placement:
                 + load.memory_share
                 + _BUSY_CPU_COST * load.cpu_share
                 + (0 if load.has_snapshot or given[member.id] else _UNCACHED_COST)
-                + (0 if can_restore(need.platform, member.platform) else _BOOT_COST)
+                + (0 if can_restore(need, member) else _BOOT_COST)
             )
 
         chosen: list[Member] = []

@@ -17,7 +17,7 @@ from aenv_cli.cluster.membership.lease import NodeLease
 from aenv_cli.cluster.schema import LIBRARY, LIBRARY_CHANGED, LIBRARY_SHRANK, LOCKS, ClusterConfig, Stored
 from aenv_cli.cluster.store.roots import Roots
 from aenv_cli.cluster.work_queue import WorkQueue, finished, note
-from aenv_cli.errors import CorruptData, NotFound
+from aenv_cli.errors import CorruptData, Incompatible, NotFound
 from aenv_cli.runtime.catalog.builds import Build
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.records import new_id
@@ -161,7 +161,8 @@ class SharedSnapshots:
             finally:
                 self._is_mirroring = False
         for failure in failures:
-            if isinstance(failure, NotFound | CorruptData):  # One that is damaged must not hide the others.
+            # One that is damaged, or of a later release, must not hide the others.
+            if isinstance(failure, NotFound | CorruptData | Incompatible):
                 log.warning("cannot mirror a snapshot: %s", failure)
             elif failure:
                 raise failure

@@ -1,4 +1,4 @@
-"""The pair of files that a VMM boots: an ELF kernel, and an initramfs with the agent and modules."""
+"""The pair of files that a VMM boots: a plain kernel, and an initramfs with the agent and modules."""
 
 import hashlib
 import stat
@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import aenv_cli
+from aenv_cli.architectures import HOST, Architecture
 from aenv_cli.errors import MissingDependency
 from aenv_cli.runtime.boot import modules
 from aenv_cli.runtime.boot.kernel import Kernel, decompress, unpack_kernel
 from aenv_cli.runtime.boot.packages import cached
-
-AGENT = Path(aenv_cli.__file__).parent / "bin" / "aenv-agent"
 
 
 @dataclass(frozen=True)
@@ -21,14 +20,19 @@ class BootImage:
     initramfs: Path
 
 
-def prepare_boot_image(kernel: Kernel, transport: str, agent: Path = AGENT) -> BootImage:
-    """Make the files for a kernel, an agent and its transport ("serial" or "vsock"), or find them cached."""
-    program = _read_agent(agent)
+def agent_path(architecture: Architecture = HOST) -> Path:
+    return Path(aenv_cli.__file__).parent / "bin" / f"aenv-agent-{architecture.traits.machine}"
+
+
+def prepare_boot_image(kernel: Kernel, transport: str) -> BootImage:
+    """Make the files for a kernel and the agent's transport ("serial" or "vsock"), or find them cached."""
+    program = _read_agent(kernel.architecture)
     status = kernel.image.stat()
-    key = _key(f"{kernel.image.name} {status.st_size} {status.st_mtime_ns}".encode())
+    key = _key(f"{kernel.image.name} {status.st_size} {status.st_mtime_ns} {kernel.architecture}".encode())
 
     def write_kernel(folder: Path) -> None:
-        _write_public(folder / "vmlinux", unpack_kernel(kernel.image.read_bytes(), str(kernel.image)))
+        plain = unpack_kernel(kernel.image.read_bytes(), str(kernel.image), kernel.architecture)
+        _write_public(folder / "vmlinux", plain)
 
     def write_modules(folder: Path) -> None:
         (folder / "modules.cpio").write_bytes(b"".join(_module_entries(kernel, transport)))
@@ -50,14 +54,14 @@ def prepare_boot_image(kernel: Kernel, transport: str, agent: Path = AGENT) -> B
     )
 
 
-def agent_digest() -> str:
+def agent_digest(architecture: Architecture = HOST) -> str:
     """A booted guest keeps its agent, so whatever caches one must have this in its key."""
-    return _key(_read_agent(AGENT))
+    return _key(_read_agent(architecture))
 
 
-def _read_agent(path: Path) -> bytes:
+def _read_agent(architecture: Architecture) -> bytes:
     try:
-        return path.read_bytes()
+        return agent_path(architecture).read_bytes()
     except FileNotFoundError:
         raise MissingDependency("this aenv lacks its guest agent", hint="install aenv with pip") from None
 

@@ -5,11 +5,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
+from aenv_cli.architectures import HOST, Architecture
 from aenv_cli.config import download_cache
 from aenv_cli.errors import MissingDependency
+from aenv_cli.runtime.boot import archives
 
 _TOOL_TIMEOUT = 900
 
@@ -18,6 +21,11 @@ def at_hand(name: str) -> Path | None:
     """Find a download that was installed with aenv for all users, or that this user has cached."""
     folders = (Path(sys.prefix, "share/aenv", name), download_cache() / name)
     return next((folder for folder in folders if folder.exists()), None)
+
+
+def for_architecture(name: str, architecture: Architecture) -> str:
+    """Name the download cache's folder for what differs between architectures."""
+    return name if architecture == HOST else f"{name}-{architecture}"
 
 
 def cached(name: str, make: Callable[[Path], None]) -> Path:
@@ -56,9 +64,39 @@ def run_tool(argv: Sequence[str], *, hint: str, cwd: Path | None = None, seconds
     return done.stdout
 
 
-def unpack_packages(names: Sequence[str], folder: Path, *, hint: str) -> None:
+def find_archives(architecture: Architecture, *, hint: str) -> tuple[str, archives.Archives]:
+    """Return the host's release, and where its packages for an architecture are."""
+    if not (suite := archives.host_suite()):
+        raise MissingDependency(
+            "this needs Debian's or Ubuntu's packages, and the host runs neither", hint=hint
+        )
+    return suite, archives.distribution_archives(run_tool(archives.LISTING, hint=hint), suite, architecture)
+
+
+@contextmanager
+def apt_options(architecture: Architecture, *, hint: str) -> Iterator[list[str]]:
+    """Yield what makes apt see an architecture's packages. The host's own lists stay as they are."""
+    if architecture == HOST:
+        yield []
+        return
+    keyring, lines = find_archives(architecture, hint=hint)[1]
+    with tempfile.TemporaryDirectory(prefix="aenv-apt-") as state:
+        Path(state, "lists/partial").mkdir(parents=True)
+        marked = f"deb [signed-by={keyring} target=Packages]"
+        Path(state, "sources.list").write_text("".join(f"{marked}{line[3:]}\n" for line in lines))
+        settings = (
+            *(f"APT::Architecture={architecture}", f"APT::Architectures={architecture}"),
+            *(f"Dir::State::Lists={state}/lists", "Dir::State::status=/dev/null", f"Dir::Cache={state}"),
+            *(f"Dir::Etc::SourceList={state}/sources.list", "Dir::Etc::SourceParts=-"),
+        )
+        options = [f"--option={setting}" for setting in settings]
+        run_tool(["apt-get", *options, "--error-on=any", "update"], hint=hint)
+        yield options
+
+
+def unpack_packages(names: Sequence[str], folder: Path, *, hint: str, options: Sequence[str] = ()) -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent) as downloads:
-        run_tool(["apt-get", "download", *names], cwd=Path(downloads), hint=hint)
+        run_tool(["apt-get", *options, "download", *names], cwd=Path(downloads), hint=hint)
         for package in Path(downloads).glob("*.deb"):
             run_tool(["dpkg-deb", "--extract", str(package), str(folder)], hint=hint)
     # An installation's users share these, and Ubuntu's packages let only root read the kernel.

@@ -2,15 +2,16 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
 
 from e2b_dockerfile_utils import chomp_heredoc_content
 
+from aenv_cli.architectures import HOST, Architecture
 from aenv_cli.dockerfile import Instruction, blaming, flags_of, is_on, parse_dockerfile, values_of
 from aenv_cli.dockerfile.inputs import context_paths, file_sources
-from aenv_cli.dockerfile.outline import Needed, Outline
+from aenv_cli.dockerfile.outline import Needed, Outline, TriggersOf
 from aenv_cli.dockerfile.words import expand, title_of
 from aenv_cli.errors import Conflict
 from aenv_cli.registry.manifest import Manifest
@@ -29,7 +30,7 @@ from aenv_cli.runtime.records import Snapshot
 from aenv_cli.runtime.templates import Readiness, Shape
 
 # Turns an image's name in a Dockerfile into the template or the source to take for it.
-Locate = Callable[[str], Awaitable[str]]
+Locate = Callable[[str, Architecture], Awaitable[str]]
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ class DockerfilePlan:
 
     @cached_property
     def outline(self) -> Outline:
-        return Outline(parse_dockerfile(self.text), self.arguments, self.target, self.image)
+        file, architecture = parse_dockerfile(self.text), self.shape.architecture or HOST
+        return Outline(file, self.arguments, self.target, self.image, architecture)
 
     @property
     def _sent_paths(self) -> set[str]:
@@ -72,7 +74,7 @@ class DockerfilePlan:
         wanted, sent = context_paths(chain(*needed.values()), self.outline.file.escape), self._sent_paths
         return [] if "/" in sent else sorted(wanted - sent)
 
-    async def paths_to_send(self, triggers_of: Callable[[str], Awaitable[Sequence[str]]]) -> list[str]:
+    async def paths_to_send(self, triggers_of: TriggersOf) -> list[str]:
         """Return what ONBUILD triggers read of the context, and the client could not know to send."""
         if "/" in self._sent_paths:
             return []
@@ -88,7 +90,7 @@ class DockerfilePlan:
             )
         for index, instructions in needed.items():
             await stages.build(index, instructions)
-        built = await stages.manifest_of(self.outline.target)
+        built = stages.built[self.outline.target]
         config = built.config.model_copy(update={"labels": {**built.config.labels, **self.labels}})
         built = built.model_copy(update={"config": config})
         if self.start_cmd or self.ready_cmd:
@@ -102,21 +104,28 @@ class _Stages:
         self._plan = plan
         self._outline = plan.outline
         self._workshop = workshop
-        # The stages that are built, and the images. A tag that moves meanwhile stays what it first was.
-        self._manifests: dict[int | str, Manifest] = {}
+        self.built: dict[int, Manifest] = {}
+        # A tag that moves meanwhile stays what it first was.
+        self._images: dict[tuple[str, Architecture], Manifest] = {}
         self._variables: dict[int | str, Mapping[str, str]] = {}
 
-    async def manifest_of(self, origin: int | str) -> Manifest:
-        if isinstance(origin, str) and origin not in self._manifests:
-            source = await self._plan.locate(origin) if self._plan.locate else origin
-            self._manifests[origin] = await self._workshop.base(source, self._plan.shape)
-        return self._manifests[origin]
+    async def _image(self, name: str, architecture: Architecture) -> Manifest:
+        if (name, architecture) not in self._images:
+            source = await self._plan.locate(name, architecture) if self._plan.locate else name
+            shape = replace(self._plan.shape, architecture=architecture)
+            self._images[name, architecture] = await self._workshop.base(source, shape)
+        return self._images[name, architecture]
 
-    async def triggers_of(self, image: str) -> Sequence[str]:
-        return (await self.manifest_of(image)).config.on_build
+    async def triggers_of(self, image: str, architecture: Architecture) -> Sequence[str]:
+        return (await self._image(image, architecture)).config.on_build
+
+    async def _manifest_of(self, index: int, origin: int | str) -> Manifest:
+        if isinstance(origin, int):
+            return self.built[origin]
+        return await self._image(origin, self._outline.architecture_of(index))
 
     async def _named(self, index: int, word: str) -> Manifest:
-        return await self.manifest_of(self._outline.origin(word, index))
+        return await self._manifest_of(index, self._outline.origin(word, index))
 
     async def build(self, index: int, instructions: Sequence[Instruction]) -> None:
         log, text, base = self._workshop.log, self._outline.file.stages[index], self._outline.base(index)
@@ -125,7 +134,9 @@ class _Stages:
         log.say(
             log.title(text.name, 1, total, f"FROM {base if isinstance(base, str) else text.start.args[0]}")
         )
-        async with self._workshop.stage(await self.manifest_of(base), force=self._plan.force) as stage:
+        async with self._workshop.stage(
+            await self._manifest_of(index, base), force=self._plan.force
+        ) as stage:
             stage.configure(on_build=())  # They are among the instructions, and go no further.
             scope = Scope(self._outline, stage.config, self._variables.get(base, {}))
             for number, instruction in enumerate(instructions, 2):
@@ -133,7 +144,7 @@ class _Stages:
                 with blaming(instruction):
                     title = log.title(text.name, number, total, title_of(instruction.original))
                     await self._follow(index, stage, scope, instruction, title)
-        self._manifests[index], self._variables[index] = stage.manifest, scope.variables
+        self.built[index], self._variables[index] = stage.manifest, scope.variables
 
     async def _follow(
         self, index: int, stage: Stage, scope: Scope, instruction: Instruction, title: str

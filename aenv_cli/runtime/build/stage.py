@@ -74,7 +74,8 @@ class Stage:
 
         What it writes to `drives` is lost. Each of the `caches` is a drive named by its key, and is kept.
         """
-        described = json.dumps([_KEY_VERSION, self.manifest.disk.model_dump(), facts], sort_keys=True)
+        start = [self.manifest.architecture, self.manifest.disk.model_dump()]
+        described = json.dumps([_KEY_VERSION, start, facts], sort_keys=True)
         key = hashlib.sha256(described.encode()).hexdigest()
         # A build that comes to a step while another runs it waits, and then finds it in the cache.
         async with nullcontext() if self.force else self._cache.lock(key):

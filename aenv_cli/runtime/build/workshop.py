@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
+from aenv_cli.architectures import Architecture
 from aenv_cli.errors import AenvError, CorruptData, InvalidInput
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.convert import empty_disk
@@ -45,13 +46,13 @@ class Supplies:
     uploads: Uploads
     step_locks: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 
-    async def triggers_of(self, access: Access, source: str) -> Sequence[str]:
+    async def triggers_of(self, access: Access, source: str, architecture: Architecture) -> Sequence[str]:
         """Look ahead at a base's ONBUILD triggers. If it cannot be had, the build will say why."""
         if known := self.catalog.snapshots.called(source) or self.catalog.snapshots.seen(source):
             return known.manifest.config.on_build
         if source != "scratch" and not self.templates.knows(source):
             with suppress(AenvError, TimeoutError):
-                reading = asyncio.to_thread(read_config, source, access)
+                reading = asyncio.to_thread(read_config, source, access, architecture)
                 return (await asyncio.wait_for(reading, _LOOK_AHEAD_SECONDS)).on_build
         return ()
 
@@ -83,7 +84,9 @@ class Workshop:
         """Return the disk and the settings of a template that has exactly this name, else of an image."""
         target: Snapshot | str = source
         if self.templates.knows(source) or not pull:
-            found = await self.templates.resolve(source, self.access, self.log.progress, pull=False)
+            found = await self.templates.resolve(
+                source, self.access, self.log.progress, pull=pull, architecture=shape.architecture
+            )
             self.log.say(f"Using template {found.label}, made from {found.manifest.image or 'scratch'}")
             target = await self._supplies.transfers.synced(found)
         elif source == "scratch":
@@ -97,11 +100,12 @@ class Workshop:
         return base.manifest
 
     async def _scratch(self, shape: Shape) -> Manifest:
-        settings = self._host.settings
+        settings, architecture = self._host.settings, shape.architecture or self._host.default_architecture
         return Manifest(
+            architecture=architecture,
             id=new_id(),
             created=now(),
-            cpus=shape.cpus or self._host.default_cpus,
+            cpus=shape.cpus or self._host.default_cpus(architecture),
             memory_mb=shape.memory_mb or settings.memory_mb,
             init=shape.init,
             disk=await self.empty_disk(shape.disk_mb),
@@ -148,7 +152,8 @@ class Workshop:
         self.log.step = "finalize"
         supplies, manifest = self._supplies, derive(built)
         described = manifest.model_dump_json(exclude={"id", "created"})
-        facts = (self._template_id, self._host.vmm.platform, agent_digest(), readiness.port, described)
+        platform, agent = self._host.vmm_for(built.architecture).platform, agent_digest(built.architecture)
+        facts = (self._template_id, platform, agent, readiness.port, described)
         key = hashlib.sha256(repr(facts).encode()).hexdigest()
         if not force and (found := supplies.catalog.snapshots.cached(key)):
             self.log.say("CACHED The template is as it was")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import lru_cache
 
+from aenv_cli.architectures import Architecture
 from aenv_cli.errors import Forbidden
 from aenv_cli.observers import Observers
 from aenv_cli.registry.manifest import Manifest, Run
@@ -215,10 +216,10 @@ class SnapshotTable:
     def release_key(self, key: str) -> None:
         self._db.execute("UPDATE snapshots SET cache_key = NULL WHERE cache_key = ?", (_own_key(key),))
 
-    def pulled_from(self, source: str) -> Snapshot | None:
-        """Not even the operator gets a project's copy, which may have come from a mirror of its choice."""
-        clause = f"source = ? AND source != '' AND +project = ? AND +{_VISIBLE} ORDER BY created DESC"
-        return self._first(clause, source, current_project())
+    def pulled_from(self, source: str, architecture: Architecture | None = None) -> Snapshot | None:
+        fits = "(?2 IS NULL OR ?2 = ifnull(json_extract(manifest, '$.architecture'), 'amd64'))"
+        clause = f"source = ?1 AND source != '' AND +{_VISIBLE} AND {fits} ORDER BY created DESC"
+        return self._first(clause, source, architecture)
 
     def names_under(self, prefix: str) -> list[str]:
         own = self._column(

@@ -31,7 +31,7 @@ class ContextPlan:
     # Whether base images that came from a registry are pulled again.
     pull: bool = False
     online: bool = True
-    # The node fills in these three.
+    # The node fills in these three, but for the shape's architecture.
     context: str = ""
     shape: Shape = field(default_factory=Shape)
     locate: Locate | None = None

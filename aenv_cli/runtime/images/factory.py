@@ -3,16 +3,18 @@
 Each gets the size of a container without limits, so that the first one starts without another boot.
 """
 
+import asyncio
 import re
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from aenv_cli.architectures import Architecture
 from aenv_cli.errors import AenvError
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.archives import EXPORT_AGAIN, plain_copy
-from aenv_cli.registry.images import resolve_digest
+from aenv_cli.registry.images import read_architecture, resolve_digest
 from aenv_cli.registry.layers import LayerStore
 from aenv_cli.registry.manifest import ImageConfig, Manifest
 from aenv_cli.registry.progress import Progress, Step
@@ -53,14 +55,19 @@ class ImageFactory:
         self._sandboxes = sandboxes
         self._shape = shape
 
-    async def pull(self, reference: str, access: Access, progress: Progress) -> Image:
-        wanted = parse_image(reference)
+    def _shape_for(self, architecture: Architecture | None) -> Shape:
+        return self._templates.settled(replace(self._shape(), architecture=architecture))
+
+    async def pull(
+        self, reference: str, access: Access, progress: Progress, architecture: Architecture | None = None
+    ) -> Image:
+        wanted, shape = parse_image(reference), self._shape_for(architecture)
         digest = await in_thread(lambda _: resolve_digest(str(wanted), access))
-        known = self._images.look_up(replace(wanted, digest=digest).familiar)
+        known = self._images.with_digest(replace(wanted, digest=digest), shape.architecture)
         if known and self._is_plain_and_local(known.snapshot.manifest):
             snapshot = known.snapshot
         else:
-            snapshot = await self._templates.pull(Recipe(str(wanted), self._shape()), "", access, progress)
+            snapshot = await self._templates.pull(Recipe(str(wanted), shape), "", access, progress)
         return await self._finish(snapshot, [wanted.familiar], "pull")
 
     def _is_plain_and_local(self, manifest: Manifest) -> bool:
@@ -74,7 +81,8 @@ class ImageFactory:
         async with self._plain_tar(archive) as path:
             for source, names in await in_thread(lambda _: images_in(path)):
                 tags = [tag_of(name) for name in names]
-                cold = await self._templates.cold(str(source), self._shape(), access, progress)
+                shape = self._shape_for(await asyncio.to_thread(read_architecture, str(source), access))
+                cold = await self._templates.cold(str(source), shape, access, progress)
                 # The path differs each time, and the same image must get the same ID.
                 manifest = derive(cold.manifest, image=cold.manifest.image_digest)
                 progress(Step(tags[0] if tags else manifest.image, "Booting"))
@@ -89,11 +97,12 @@ class ImageFactory:
         config: ImageConfig,
         tags: Sequence[str],
         notes: Mapping[str, str],
+        architecture: Architecture | None = None,
     ) -> Image:
         """Make an image of a tar of a root file system."""
         async with self._plain_tar(archive) as path:
             with self._layers.lease() as lease, step("import the archive"):
-                manifest = await self._templates.manifest_of_tar(path, self._shape(), lease)
+                manifest = await self._templates.manifest_of_tar(path, self._shape_for(architecture), lease)
                 return await self._add(derive(manifest, config=config, labels=notes), tags, "import")
 
     async def commit(
@@ -119,17 +128,19 @@ class ImageFactory:
         access: Access,
         log: BuildLog,
     ) -> Image:
-        async def locate(source: str) -> str:
+        async def locate(source: str, architecture: Architecture) -> str:
             image = self._images.look_up(source) if source != "scratch" else None
+            if image and image.snapshot.manifest.architecture != architecture:
+                return source  # Its registry may have the other.
             if image and plan.pull and (origin := pulled_from(image.snapshot)):
                 # Only under the name that it was pulled by: no registry knows the tags given here.
                 wanted = as_image(source)
                 if wanted and wanted.familiar_repository == origin.familiar_repository:
-                    image = await self.pull(source, access, log.progress)
+                    image = await self.pull(source, access, log.progress, architecture)
             return image.snapshot.id if image else source
 
         async with self._uploaded(context) as key:
-            ready = replace(plan, context=key, shape=self._shape(), locate=locate)
+            ready = replace(plan, context=key, shape=self._shape_for(plan.shape.architecture), locate=locate)
             snapshot = await self._builds.run(ready, access, log)
         return await self._finish(snapshot, tags, "tag")
 

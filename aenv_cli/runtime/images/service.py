@@ -9,11 +9,12 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from aenv_cli.architectures import Architecture
 from aenv_cli.errors import Conflict, InvalidInput, NotFound
 from aenv_cli.observers import Observers
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.layers import LayerStore
-from aenv_cli.registry.reference import LATEST, as_image, default_name, parse_image
+from aenv_cli.registry.reference import LATEST, ImageRef, as_image, default_name, parse_image
 from aenv_cli.runtime.build.names import DEFAULT_TAG, split_tag
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.catalog.snapshots import check_is_own
@@ -22,6 +23,8 @@ from aenv_cli.runtime.projects import current_project, sees
 from aenv_cli.runtime.records import Sandbox, Snapshot, check_name
 from aenv_cli.runtime.snapshot.service import Snapshots
 from aenv_cli.runtime.templates import Templates
+from aenv_cli.runtime.templates.builtin import BUILTINS
+from aenv_cli.runtime.templates.platforms import with_warning
 
 _ID = re.compile(r"(sha256:)?[0-9a-f]{12,64}")
 
@@ -98,9 +101,16 @@ class Images:
         if named := self._named(reference):
             return named[0]
         if (parsed := as_image(reference)) and parsed.digest:
-            return next((image for image in self.newest_first() if parsed.familiar in image.digests), None)
+            return self.with_digest(parsed, self._templates.default_architecture) or self.with_digest(parsed)
         found = self._table.with_prefix(reference)
         return self.of(found) if found else None
+
+    def with_digest(self, reference: ImageRef, architecture: Architecture | None = None) -> Image | None:
+        """An index's digest stands for an image of each platform."""
+        pulled = (image for image in self.newest_first() if reference.familiar in image.digests)
+        return next(
+            (one for one in pulled if architecture in (None, one.snapshot.manifest.architecture)), None
+        )
 
     def _named(self, reference: str) -> tuple[Image, str] | None:
         """Return the image that has this name in any spelling, and the name as the catalog has it."""
@@ -126,6 +136,23 @@ class Images:
             if self._templates.knows(name) and not self._snapshots.look_up(name):
                 return self.of(await self._templates.resolve(name, access, pull=False))
         return self.find(reference)
+
+    async def to_run(self, reference: str, access: Access, architecture: Architecture | None) -> Image:
+        """Like `resolve`, for a container. A client that hears of the wrong platform pulls the other."""
+        name, templates = reference.removesuffix(f":{LATEST}"), self._templates
+        if name in BUILTINS and not self._table.named(f"{name}:{LATEST}"):
+            return self.of(await templates.resolve(name, access, pull=False, architecture=architecture))
+        image = await self.resolve(reference, access)
+        if not architecture:
+            return self.of(with_warning(image.snapshot, templates.default_architecture))
+        if (actual := image.snapshot.manifest.architecture) == architecture:
+            return image
+        if (parsed := as_image(reference)) and (other := self.with_digest(parsed, architecture)):
+            return other
+        raise NotFound(
+            f"image with reference {reference} was found but does not match the specified platform: "
+            f"wanted {architecture.platform}, actual: {actual.platform}"
+        )
 
     def tag(self, snapshot_id: str, name: str, event: str = "tag") -> Image:
         """Give a name from `tag_of`. As in Docker, the image that had it stays, under its ID."""

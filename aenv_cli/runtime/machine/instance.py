@@ -19,7 +19,7 @@ from aenv_cli.runtime.machine.standby import Standby
 from aenv_cli.runtime.network import GATEWAY, GUEST_ADDRESS, GUEST_PREFIX, NAMESERVER, EgressRules
 from aenv_cli.runtime.records import MachineRecord, new_id
 from aenv_cli.runtime.tasks import in_background
-from aenv_cli.runtime.vmm import Disk, Machine, VmProcess, check_restorable
+from aenv_cli.runtime.vmm import Disk, Machine, Vmm, VmProcess, check_restorable
 from aenv_cli.runtime.vmm.console import CONSOLE_LOG, last_words, read_log
 
 log = logging.getLogger(__name__)
@@ -72,6 +72,10 @@ class Instance:
         return self._identity.hostname
 
     @property
+    def vmm(self) -> Vmm:
+        return self.host.vmm_for(self.manifest.architecture)
+
+    @property
     def machine(self) -> Machine:
         return self._resources.machine
 
@@ -93,7 +97,8 @@ class Instance:
         A `standby` must have the snapshot's spec, and is used up whatever happens.
         `announced` is for the extension, and rules out a standby.
         """
-        is_fragile = host.vmm.platform.accelerator == "emulation" and (manifest.frozen or manifest.cpus > 1)
+        platform = host.vmm_for(manifest.architecture).platform
+        is_fragile = platform.accelerator == "emulation" and (manifest.frozen or manifest.cpus > 1)
         retries = _EMULATED_RETRIES if is_fragile else 0
         sign = "Kernel panic" if manifest.frozen else "Kernel panic - not syncing: Fatal exception"
         while True:
@@ -101,7 +106,7 @@ class Instance:
             instance = cls(host, manifest, resources, hostname)
             try:
                 if manifest.frozen:
-                    check_restorable(label or manifest.id, manifest.frozen.platform, host.vmm.platform)
+                    check_restorable(label or manifest.id, manifest.frozen.platform, platform)
                 await instance.stores.run(
                     instance._launch(egress, recording, standby, announced), hostname, is_capture=False
                 )
@@ -137,7 +142,7 @@ class Instance:
         instance._hold(*(chain for name, chain in attached.items() if name.startswith(record.name)))
         memory = attached.get(instance._resources.memory_name)
         instance.restored_layers = memory.layers if memory else ()
-        await instance._resources.own(await host.vmm.adopt(instance.folder, process))
+        await instance._resources.own(await instance.vmm.adopt(instance.folder, process))
         in_background(instance._thaw_after_adoption(), f"wake machine {record.name}")
         return instance
 
@@ -149,7 +154,7 @@ class Instance:
     async def _launch(
         self, egress: EgressRules, recording: bool, standby: Standby | None, announced: Launch | None
     ) -> None:
-        host, frozen = self.host, self.manifest.frozen
+        frozen = self.manifest.frozen
         self._prefetch()
         if standby and frozen:
             if standby.spec.memory:
@@ -164,7 +169,7 @@ class Instance:
             name=self.name,
             pid=self.machine.process.pid,
             started=self.machine.process.started,
-            platform=host.vmm.platform,
+            platform=self.vmm.platform,
         )
         try:
             await (self.agent() if frozen else self._set_up())
@@ -174,7 +179,7 @@ class Instance:
 
     async def _start_vmm(self, egress: EgressRules, recording: bool, announced: Launch | None) -> None:
         host, resources, frozen = self.host, self._resources, self.manifest.frozen
-        link = await resources.open(egress, frozen.learnt_addresses if frozen else None)
+        link = await resources.open(self.vmm, egress, frozen.learnt_addresses if frozen else None)
         spec = resources.machine_spec(await self._attach_disks(), link)
         if announced:
             added = (
@@ -184,12 +189,12 @@ class Instance:
         if recording:
             await self.storage.record(resources.disk_names[0])
         if not frozen:
-            await resources.own(await host.vmm.boot(spec, await host.boot_image()))
+            await resources.own(await self.vmm.boot(spec, await host.boot_image(self.manifest.architecture)))
             return
         memory = await self.storage.attach_memory(resources.memory_name, frozen.memory, private=recording)
         if recording:
             await self.storage.record(resources.memory_name)
-        machine, load = await host.vmm.prepare(spec, memory)
+        machine, load = await self.vmm.prepare(spec, memory)
         await resources.own(machine)
         await load(frozen.device_state)
 
@@ -303,7 +308,7 @@ class Instance:
 
     async def _catch_up(self, agent: Agent) -> None:
         with contextlib.suppress(GuestUnresponsive):
-            if self.host.vmm.transport == "vsock":
+            if self.vmm.transport == "vsock":
                 await agent.reconnect()  # A snapshot resets every vsock connection.
             await agent.refresh(self._identity)  # The guest's clock stood still meanwhile.
 

@@ -13,7 +13,7 @@ from aenv_cli.runtime.machine.services import HostServices
 from aenv_cli.runtime.network import EgressRules, Link
 from aenv_cli.runtime.network.attachment import Learnt
 from aenv_cli.runtime.tasks import in_background, start_task, to_the_end
-from aenv_cli.runtime.vmm import Disk, Machine, MachineSpec, cgroups
+from aenv_cli.runtime.vmm import Disk, Machine, MachineSpec, Vmm, cgroups
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +52,9 @@ class MachineResources:
             self._stack.push_async_callback(host.extension.stop, name)
         self._stack.push_async_callback(self._detach_all)
 
-    async def open(self, egress: EgressRules, learnt: Learnt | None = None) -> Link:
+    async def open(self, vmm: Vmm, egress: EgressRules, learnt: Learnt | None = None) -> Link:
         self.folder.mkdir(mode=0o700)
-        needs_tap = self._host.vmm.needs_tap
-        return await self._host.network.attach(self.name, egress, learnt=learnt, needs_tap=needs_tap)
+        return await self._host.network.attach(self.name, egress, learnt=learnt, needs_tap=vmm.needs_tap)
 
     def machine_spec(self, disks: Sequence[Disk], link: Link) -> MachineSpec:
         return MachineSpec(self.folder, self._cpus, self._memory_mb, disks, link, self._host.rates)

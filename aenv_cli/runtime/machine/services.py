@@ -3,14 +3,17 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
+from aenv_cli.architectures import HOST, Architecture, default_architecture
 from aenv_cli.config import Home, Settings
-from aenv_cli.errors import InvalidInput
+from aenv_cli.errors import InvalidInput, MissingDependency
 from aenv_cli.registry.layers import LayerStore
+from aenv_cli.registry.manifest import Platform
 from aenv_cli.runtime.boot import BootImage, find_kernel, prepare_boot_image
 from aenv_cli.runtime.extension import Extension
 from aenv_cli.runtime.machine.outages import Urgency
@@ -18,7 +21,7 @@ from aenv_cli.runtime.network import Network
 from aenv_cli.runtime.records import MachineRecord
 from aenv_cli.runtime.storage import Storage
 from aenv_cli.runtime.vmm import Rates, Vmm, cgroups, choose_vmm, end_machines
-from aenv_cli.runtime.vmm.choice import Choice
+from aenv_cli.runtime.vmm.choice import Choice, find_emulator
 from aenv_cli.runtime.vmm.process import start_time
 
 log = logging.getLogger(__name__)
@@ -42,7 +45,8 @@ async def start_storage(home: Home, settings: Settings) -> Storage:
 
 async def _choose_for(machines: Collection[MachineRecord], settings: Settings) -> Choice:
     """Only the VMM that started a machine can adopt it, so that one wins over the settings."""
-    in_use = next((one.platform.vmm for one in machines if start_time(one.pid) == one.started), "")
+    native = (one for one in machines if one.platform.architecture == HOST)
+    in_use = next((one.platform.vmm for one in native if start_time(one.pid) == one.started), "")
     if not in_use or settings.vmm in ("auto", "null", in_use):
         choice = await choose_vmm(settings)
         if in_use in ("", choice.vmm.platform.vmm):
@@ -56,6 +60,7 @@ class HostServices:
     home: Home
     settings: Settings
     layers: LayerStore
+    # For guests of the host's own architecture.
     vmm: Vmm
     storage: Storage
     network: Network
@@ -63,6 +68,7 @@ class HostServices:
     kernel: str
     cgroup_parents: list[cgroups.Parent]
     urgency: Urgency = field(default_factory=Urgency)
+    _emulators: dict[Architecture, Vmm] = field(default_factory=dict)
 
     @classmethod
     async def start(
@@ -105,9 +111,29 @@ class HostServices:
     def machines(self) -> Path:
         return machines_folder(self.home)
 
-    @property
-    def default_cpus(self) -> int:
-        return self.settings.cpus or (1 if self.vmm.platform.accelerator == "emulation" else 2)
+    @cached_property
+    def default_architecture(self) -> Architecture:
+        return default_architecture(self.settings.platform)
+
+    def vmm_for(self, architecture: Architecture) -> Vmm:
+        """The emulator is looked for at the first need, so that a node without one runs its own guests."""
+        if architecture == HOST:
+            return self.vmm
+        if architecture not in self._emulators:
+            self._emulators[architecture] = find_emulator(self.settings, architecture)
+        return self._emulators[architecture]
+
+    def platforms(self) -> list[Platform]:
+        """List what this host can run, with its default first."""
+        platforms = [self.vmm_for(self.default_architecture).platform]
+        for architecture in set(Architecture) - {self.default_architecture}:
+            with suppress(MissingDependency):
+                platforms.append(self.vmm_for(architecture).platform)
+        return platforms
+
+    def default_cpus(self, architecture: Architecture) -> int:
+        is_emulated = architecture != HOST or self.vmm.platform.accelerator == "emulation"
+        return self.settings.cpus or (1 if is_emulated else 2)
 
     @property
     def write_limit(self) -> int | None:
@@ -120,9 +146,11 @@ class HostServices:
             settings.disk_mb_per_second << 20, settings.disk_iops, settings.network_mb_per_second << 20
         )
 
-    async def boot_image(self) -> BootImage:
+    async def boot_image(self, architecture: Architecture) -> BootImage:
+        setting = self.kernel if architecture == HOST else self.settings.foreign_kernel
+        transport = self.vmm_for(architecture).transport
         return await asyncio.to_thread(
-            lambda: prepare_boot_image(find_kernel(self.kernel), self.vmm.transport)
+            lambda: prepare_boot_image(find_kernel(setting, architecture), transport)
         )
 
     async def restart_storage(self) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from aenv_cli.architectures import Architecture
 from aenv_cli.registry.manifest import LayerChain, Manifest
 from aenv_cli.runtime.machine.resources import MachineResources
 from aenv_cli.runtime.machine.services import HostServices
@@ -15,6 +16,7 @@ from aenv_cli.runtime.vmm import Disk, Load
 class StandbySpec:
     """What a VMM must know when it starts."""
 
+    architecture: Architecture
     cpus: int
     memory_mb: int
     disk_bytes: int
@@ -30,7 +32,9 @@ class StandbySpec:
         if not frozen or manifest.drives or frozen.learnt_addresses:
             return None
         memory = frozen.memory if shared else None
-        return cls(manifest.cpus, manifest.memory_mb, manifest.disk.size, egress, memory)
+        return cls(
+            manifest.architecture, manifest.cpus, manifest.memory_mb, manifest.disk.size, egress, memory
+        )
 
 
 @dataclass(frozen=True)
@@ -41,9 +45,10 @@ class Standby:
 
     @classmethod
     async def make(cls, host: HostServices, spec: StandbySpec) -> Self:
+        vmm = host.vmm_for(spec.architecture)
         resources = MachineResources(host, new_id(), cpus=spec.cpus, memory_mb=spec.memory_mb)
         try:
-            link = await resources.open(spec.egress)
+            link = await resources.open(vmm, spec.egress)
             disk = await resources.storage.reserve_disk(
                 resources.disk_names[0], spec.disk_bytes, host.write_limit
             )
@@ -52,7 +57,7 @@ class Standby:
                 memory = await resources.storage.attach_memory(resources.memory_name, spec.memory)
             else:
                 memory = await resources.storage.reserve_memory(resources.memory_name, spec.memory_mb << 20)
-            machine, load = await host.vmm.prepare(resources.machine_spec([Disk(disk)], link), memory)
+            machine, load = await vmm.prepare(resources.machine_spec([Disk(disk)], link), memory)
             await resources.own(machine)
         except BaseException:
             await resources.close()

@@ -8,17 +8,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from aenv_cli.architectures import HOST, Architecture
 from aenv_cli.config import Home, Settings
 from aenv_cli.errors import AenvError, MissingDependency
 from aenv_cli.registry.convert.libext2fs import E2FSPROGS_HINT, library
 from aenv_cli.runtime import network
 from aenv_cli.runtime.boot import find_kernel
-from aenv_cli.runtime.boot.image import AGENT
+from aenv_cli.runtime.boot.image import agent_path
 from aenv_cli.runtime.maintenance.tuning import slow_settings
 from aenv_cli.runtime.network.kernel import find_tool
 from aenv_cli.runtime.storage import choose_block_device, fuse
 from aenv_cli.runtime.vmm import Choice, cgroups, choose_vmm, host
-from aenv_cli.runtime.vmm.choice import KvmUnusable
+from aenv_cli.runtime.vmm.choice import KvmUnusable, find_emulator
 from aenv_cli.runtime.vmm.confine import has_user_namespaces
 from aenv_cli.runtime.vmm.firecracker import Firecracker, release
 from aenv_cli.runtime.vmm.firecracker.driver import SOUND_VSOCK
@@ -62,6 +63,7 @@ async def diagnose(home: Home, settings: Settings, *, fix: bool) -> list[Finding
         "storage": partial(_storage, settings),
         "conversion": _conversion,
         "templates": _templates,
+        "platforms": partial(_platforms, settings),
         "network": partial(_network, settings, not (isinstance(choice, Choice) and choice.vmm.needs_tap)),
         "disk space": partial(_space, home),
     }
@@ -112,9 +114,9 @@ def _kernel(setting: str, fix: bool) -> Result:
 
 
 def _agent() -> Result:
-    if not AGENT.is_file():
+    if not (agent := agent_path()).is_file():
         return "error", "this aenv lacks its guest agent", "install aenv with pip"
-    return "ok", str(AGENT), ""
+    return "ok", str(agent), ""
 
 
 def _hypervisor(choice: Choice) -> list[Finding]:
@@ -194,6 +196,17 @@ def _templates() -> Result:
     if missing := [package for program, package in needed.items() if not shutil.which(program)]:
         return "warning", f"{lost} without {missing[0]}", f"run `sudo apt-get install {' '.join(missing)}`"
     return "ok", "mmdebstrap can make the built-in templates", ""
+
+
+def _platforms(settings: Settings) -> Result:
+    (other,) = set(Architecture) - {HOST}
+    try:
+        find_emulator(settings, other)
+    except MissingDependency as error:
+        if settings.platform == other.platform:
+            raise
+        return "ok", f"{HOST.platform} only, because {error}", ""
+    return "ok", f"{HOST.platform}, and {other.platform} by emulation", ""
 
 
 def _network(settings: Settings, user_mode_available: bool) -> Result:

@@ -39,5 +39,5 @@ class Pushes:
             grace_seconds=self._grace_seconds,
         )
         if is_snapshot_url(destination):
-            self._transfers.sources.note(destination, snapshot.id)
+            self._transfers.sources.note(destination, snapshot)
         return result

@@ -8,6 +8,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Literal
 
+from aenv_cli.architectures import Architecture
 from aenv_cli.errors import AenvError, NotFound, RemoteError
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.layers import LayerStore
@@ -21,7 +22,7 @@ from aenv_cli.runtime.records import Snapshot, now
 
 # How long a start waits to hear from a store, when it has a local copy to fall back on.
 CHECK_SECONDS = 5
-_META = "source:"
+_META = {Architecture.AMD64: "source:", Architecture.ARM64: "source-arm64:"}
 _ANY_PATH = Access(local_paths=True)
 
 
@@ -39,26 +40,32 @@ class Sources:
         self._catalog = catalog
         self._layers = layers
 
-    def note(self, source: str, snapshot_id: str, *, stamp: str = "", recipe: str = "") -> None:
-        sighting = Sighting(snapshot_id=snapshot_id, at=now(), stamp=stamp, recipe=recipe)
-        self._catalog.set_meta(_key(source), sighting.model_dump_json())
+    def note(self, source: str, snapshot: Snapshot, *, stamp: str = "", recipe: str = "") -> None:
+        sighting = Sighting(snapshot_id=snapshot.id, at=now(), stamp=stamp, recipe=recipe)
+        self._catalog.set_meta(_key(source, snapshot.manifest.architecture), sighting.model_dump_json())
 
-    def last_seen(self, source: str) -> Sighting | None:
-        text = self._catalog.get_meta(_key(source))
+    def last_seen(self, source: str, architecture: Architecture) -> Sighting | None:
+        text = self._catalog.get_meta(_key(source, architecture))
         return Sighting.model_validate_json(text) if text else None
 
     def forget_unneeded(self) -> None:
         """Drop the sightings of sources that have no local copy any more."""
         with self._catalog.transaction():
-            for source in self._catalog.meta_under(_META):
-                with within(project_of(source)):
-                    if not self.local_copy(shown(source)):
-                        self._catalog.delete_meta(_META + source)
+            for architecture, prefix in _META.items():
+                for source in self._catalog.meta_under(prefix):
+                    with within(project_of(source)):
+                        if not self.local_copy(shown(source), architecture):
+                            self._catalog.delete_meta(prefix + source)
 
-    def local_copy(self, source: str) -> Snapshot | None:
-        """Return what was last pulled from a source or pushed to it, which need not be the newest made."""
-        newest = self._catalog.snapshots.pulled_from(source)
-        seen = self.last_seen(source)
+    def local_copy(self, source: str, architecture: Architecture) -> Snapshot | None:
+        """Return what was last pulled from a source or pushed to it, which need not be the newest made.
+
+        An image has a copy for each architecture. A snapshot's URL has one, whatever that is for.
+        """
+        newest = self._catalog.snapshots.pulled_from(
+            source, None if is_snapshot_url(source) else architecture
+        )
+        seen = self.last_seen(source, architecture)
         # In a cluster, what another node has pulled since arrives without a sighting.
         if not seen or (newest and newest.manifest.created > seen.at):
             return newest
@@ -71,7 +78,7 @@ class Sources:
             if stored and stored.id != copy.id:  # It has the same ID only where it was pushed.
                 stored = manifest_for(access.project, stored)
             return not stored or stored.id != copy.id or self.reads_other_blobs(copy.manifest, stored)
-        stamp, seen = stamp_of(source, access), self.last_seen(source)
+        stamp, seen = stamp_of(source, access), self.last_seen(source, copy.manifest.architecture)
         return bool(stamp) and (not seen or (seen.snapshot_id, seen.stamp) != (copy.id, stamp))
 
     def reads_other_blobs(self, known: Manifest, stored: Manifest) -> bool:
@@ -91,11 +98,12 @@ def stamp_of(source: str, access: Access) -> str:
     return f"{status.st_ino} {status.st_size} {status.st_ctime_ns}"
 
 
-def _key(source: str) -> str:
-    if is_snapshot_url(source):
-        with suppress(AenvError):  # One URL has several spellings.
-            source = str(parse_snapshot(source, _ANY_PATH))
-    return _META + qualified(source)
+def _key(source: str, architecture: Architecture) -> str:
+    if not is_snapshot_url(source):
+        return _META[architecture] + qualified(source)
+    with suppress(AenvError):  # One URL has several spellings.
+        source = str(parse_snapshot(source, _ANY_PATH))
+    return _META[Architecture.AMD64] + qualified(source)
 
 
 async def _ask_store(url: str, access: Access) -> Manifest | None:

@@ -152,7 +152,7 @@ class Transfers:
         with self._layers.lease() as lease, step(f"pull {url}"):
             fetch = partial(pull_snapshot, url, lease, access, remotes=self.remotes, eager=eager)
             snapshot = self._admit(await in_thread(lambda report: fetch(progress=report), progress), url)
-        self.sources.note(url, snapshot.id)
+        self.sources.note(url, snapshot)
         await self._snapshots.flush()
         return snapshot
 

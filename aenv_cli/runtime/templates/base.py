@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from aenv_cli.architectures import HOST, Architecture
 from aenv_cli.registry.manifest import ImageConfig
-from aenv_cli.runtime.boot.packages import cached
+from aenv_cli.runtime.boot.packages import cached, for_architecture
 from aenv_cli.runtime.templates.bootstrap import bootstrap
 
 PACKAGES = (
@@ -34,7 +35,9 @@ printf '[global]\nbreak-system-packages = true\nroot-user-action = ignore\n' > /
 """
 
 
-def base_layer() -> Path:
+def base_layer(architecture: Architecture = HOST) -> Path:
+    def make(folder: Path) -> None:
+        bootstrap(folder / "layer.tar", PACKAGES, CUSTOMIZE, architecture)
+
     # Raise the number when the recipe changes, so that no cache keeps the old system.
-    folder = cached("templates/base-1", lambda folder: bootstrap(folder / "layer.tar", PACKAGES, CUSTOMIZE))
-    return folder / "layer.tar"
+    return cached(for_architecture("templates/base-1", architecture), make) / "layer.tar"

@@ -3,40 +3,30 @@
 import hashlib
 import io
 import os
-import platform
 import re
 import tarfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from aenv_cli.architectures import HOST, Architecture
 from aenv_cli.errors import MissingDependency
-from aenv_cli.runtime.boot.packages import cached, run_tool
+from aenv_cli.runtime.boot.packages import cached, find_archives, run_tool
 
 _BOOTSTRAP_SECONDS = 3600
 _HINT = "run `sudo apt-get update && sudo apt-get install mmdebstrap uidmap`"
-_KEYRINGS = {
-    "Debian": "/usr/share/keyrings/debian-archive-keyring.gpg",
-    "Ubuntu": "/usr/share/keyrings/ubuntu-archive-keyring.gpg",
-}
+_INSTEAD = "pull an image under the template's name: `aenv pull IMAGE --name NAME`"
 _LEFT_OUT = ("/usr/share/man/*/*", "/usr/share/info/*", "/usr/share/locale/*", "/usr/share/doc/*")
 # mmdebstrap copies these from the host, or makes them once for what must differ between sandboxes.
 _FORGET_HOST = "rm -f /etc/hostname /etc/resolv.conf /var/lib/dbus/machine-id"
 
 
-def bootstrap(target: Path, packages: Sequence[str], script: str = ":") -> None:
+def bootstrap(
+    target: Path, packages: Sequence[str], script: str = ":", architecture: Architecture = HOST
+) -> None:
     """Write a tar of the smallest system that has `packages`, after running `script` in it as root."""
-    release = platform.freedesktop_os_release()
-    suite = (
-        release.get("UBUNTU_CODENAME") or release.get("DEBIAN_CODENAME") or release.get("VERSION_CODENAME")
-    )
-    if not suite:
-        raise MissingDependency(
-            "this template is made from Debian's or Ubuntu's packages, and the host runs neither",
-            hint="pull an image under the template's name: `aenv pull IMAGE --name NAME`",
-        )
-    targets = "$(ORIGIN) $(REPO_URI) $(RELEASE) $(COMPONENT)"
-    listing = run_tool(["apt-get", "indextargets", "--format", targets, "Identifier: Packages"], hint=_HINT)
-    origin, sources = distribution_sources(listing, suite)
+    suite, (keyring, sources) = find_archives(architecture, hint=_INSTEAD)
+    if architecture != HOST:
+        _check_user_emulation(architecture)
     # A password in a mirror's address stays on the host.
     public = "".join(re.sub(r"//[^/ ]*@", "//", source) + "\n" for source in sources)
     (target.parent / "sources.list").write_text(public)
@@ -44,7 +34,8 @@ def bootstrap(target: Path, packages: Sequence[str], script: str = ":") -> None:
     argv = [
         *("mmdebstrap", "--variant=minbase", "--format=tar"),
         f"--mode={'unshare' if os.geteuid() else 'root'}",
-        f"--keyring={_KEYRINGS[origin]}",
+        f"--keyring={keyring}",
+        *(f"--architectures={architecture}", "--skip=check/qemu"),
         f"--include={','.join(('ca-certificates', *packages))}",
         *(f"--dpkgopt=path-exclude={pattern}" for pattern in _LEFT_OUT),
         "--dpkgopt=path-include=/usr/share/doc/*/copyright",
@@ -56,28 +47,13 @@ def bootstrap(target: Path, packages: Sequence[str], script: str = ":") -> None:
     run_tool(argv, hint=_HINT, cwd=target.parent, seconds=_BOOTSTRAP_SECONDS)
 
 
-def distribution_sources(listing: str, suite: str) -> tuple[str, list[str]]:
-    """Return the distribution's name and its lines for sources.list, without other vendors' archives."""
-    components: dict[tuple[str, str, str], dict[str, None]] = {}
-    for fields in map(str.split, listing.splitlines()):
-        if (
-            len(fields) == 4
-            and fields[0] in _KEYRINGS
-            and re.fullmatch(rf"{suite}(-updates|-security)?", fields[2])
-        ):
-            components.setdefault((fields[0], fields[1], fields[2]), {})[fields[3]] = None
-    if not components:
-        raise MissingDependency(f"apt knows no archive of the distribution's release {suite}", hint=_HINT)
-    lines = [f"deb {_address(uri)} {name} {' '.join(parts)}" for (_, uri, name), parts in components.items()]
-    return next(iter(components))[0], lines
-
-
-def _address(uri: str) -> str:
-    """A list of mirrors is a file of the host, which a guest lacks: take its first entry."""
-    if not uri.startswith("mirror+file:"):
-        return uri
-    entries = Path(uri.removeprefix("mirror+file:").rstrip("/")).read_text().splitlines()
-    return next(entry.split()[0] for entry in entries if entry.strip() and not entry.startswith("#"))
+def _check_user_emulation(architecture: Architecture) -> None:
+    """The packages' own scripts run on the host, and their programs are the other architecture's."""
+    if not Path(f"/proc/sys/fs/binfmt_misc/qemu-{architecture.traits.machine}").exists():
+        raise MissingDependency(
+            f"to make this template for {architecture.platform}, the host must be able to run its programs",
+            hint=f"run `sudo apt-get install qemu-user-static`, or {_INSTEAD}",
+        )
 
 
 def layer_of(files: Mapping[str, bytes]) -> Path:

@@ -2,12 +2,14 @@
 
 import io
 import tarfile
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Protocol
 
+from aenv_cli.architectures import HOST, Architecture
 from aenv_cli.registry.manifest import ImageConfig
-from aenv_cli.runtime.boot.packages import cached, run_tool, unpack_packages
+from aenv_cli.runtime.boot.packages import apt_options, cached, for_architecture, run_tool, unpack_packages
 from aenv_cli.runtime.templates import base, interpreter
 
 
@@ -20,6 +22,11 @@ class Builtin:
     ready_cmd: str = ""
 
 
+class MakeBuiltin(Protocol):
+    def __call__(self, architecture: Architecture = HOST) -> Builtin: ...
+
+
+_TINY_HINT = "run `sudo apt-get update`; the tiny template is made from the busybox-static package"
 _TINY_FOLDERS = {
     **dict.fromkeys(("bin", "dev", "etc", "home", "proc", "run", "sys", "usr", "usr/bin", "var"), 0o755),
     "root": 0o700,
@@ -34,12 +41,17 @@ _TINY_FILES = {
 _NOHUP = b'#!/bin/sh\ntrap "" HUP\nexec "$@"\n'
 
 
-def _make_tiny(folder: Path) -> None:
-    hint = "run `sudo apt-get update`; the tiny template is made from the busybox-static package"
-    package = folder / "package"
-    unpack_packages(["busybox-static"], package, hint=hint)
-    busybox = next(package.rglob("bin/busybox"))
-    applets = set(run_tool([str(busybox), "--list"], hint=hint).split()) - {"busybox"}
+def _fetch_busybox(folder: Path, architecture: Architecture) -> Path:
+    with apt_options(architecture, hint=_TINY_HINT) as options:
+        unpack_packages(["busybox-static"], folder, hint=_TINY_HINT, options=options)
+    return next(folder.rglob("bin/busybox"))
+
+
+def _make_tiny(architecture: Architecture, folder: Path) -> None:
+    # Only the host's own build can be asked for its applets. Both have the same configuration.
+    builds = {one: _fetch_busybox(folder / one, one) for one in {HOST, architecture}}
+    busybox = builds[architecture]
+    applets = set(run_tool([str(builds[HOST]), "--list"], hint=_TINY_HINT).split()) - {"busybox"}
     links = {f"bin/{applet}": "busybox" for applet in sorted(applets)} | {"usr/bin/env": "/bin/busybox"}
 
     with tarfile.open(folder / "layer.tar", "w") as archive:
@@ -61,21 +73,21 @@ def _make_tiny(folder: Path) -> None:
             add(name, tarfile.SYMTYPE, 0o777, target=target)
 
 
-def _tiny() -> Builtin:
-    return Builtin([cached("templates/tiny-2", _make_tiny) / "layer.tar"], ImageConfig(cmd=("/bin/sh",)))
+def _tiny(architecture: Architecture = HOST) -> Builtin:
+    folder = cached(for_architecture("templates/tiny-2", architecture), partial(_make_tiny, architecture))
+    return Builtin([folder / "layer.tar"], ImageConfig(cmd=("/bin/sh",)))
 
 
-def _base() -> Builtin:
-    return Builtin([base.base_layer()], base.CONFIG, ready_cmd=base.READY_CMD)
+def _base(architecture: Architecture = HOST) -> Builtin:
+    return Builtin([base.base_layer(architecture)], base.CONFIG, ready_cmd=base.READY_CMD)
 
 
-def _interpreter() -> Builtin:
-    return Builtin(
-        interpreter.interpreter_layers(), base.CONFIG, interpreter.START_CMD, interpreter.READY_CMD
-    )
+def _interpreter(architecture: Architecture = HOST) -> Builtin:
+    layers = interpreter.interpreter_layers(architecture)
+    return Builtin(layers, base.CONFIG, interpreter.START_CMD, interpreter.READY_CMD)
 
 
-BUILTINS: dict[str, Callable[[], Builtin]] = {
+BUILTINS: dict[str, MakeBuiltin] = {
     "tiny": _tiny,
     "base": _base,
     "code-interpreter-v1": _interpreter,

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from aenv_cli.runtime.boot.packages import cached
+from aenv_cli.architectures import HOST, Architecture
+from aenv_cli.runtime.boot.packages import cached, for_architecture
 from aenv_cli.runtime.templates import base
 from aenv_cli.runtime.templates.bootstrap import bootstrap, layer_of
 
@@ -23,10 +24,13 @@ os.makedirs(site.getusersitepackages())'
 """
 
 
-def interpreter_layers() -> list[Path]:
+def interpreter_layers(architecture: Architecture = HOST) -> list[Path]:
     def make_system(folder: Path) -> None:
-        bootstrap(folder / "layer.tar", (*base.PACKAGES, *_PACKAGES), base.CUSTOMIZE + _CUSTOMIZE)
+        bootstrap(
+            folder / "layer.tar", (*base.PACKAGES, *_PACKAGES), base.CUSTOMIZE + _CUSTOMIZE, architecture
+        )
 
     programs = sorted(Path(__file__).with_name("interpreter_guest").glob("*.py"))
     files = {f"{_FOLDER}/{path.name}": path.read_bytes() for path in programs}
-    return [cached("templates/interpreter-1", make_system) / "layer.tar", layer_of(files)]
+    system = cached(for_architecture("templates/interpreter-1", architecture), make_system)
+    return [system / "layer.tar", layer_of(files)]

@@ -4,12 +4,13 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from aenv_cli.architectures import Architecture
 from aenv_cli.errors import Forbidden, Incompatible, InvalidInput, LimitExceeded, NotFound, RemoteError
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.convert import convert_layer, empty_disk, find_converted, grow_disk
@@ -17,7 +18,7 @@ from aenv_cli.registry.images import Image, pull_image
 from aenv_cli.registry.layers import Lease
 from aenv_cli.registry.manifest import Drive, ImageConfig, LayerChain, Manifest
 from aenv_cli.registry.progress import Progress, Step, no_progress
-from aenv_cli.registry.reference import ImageRef, is_snapshot_url, parse_source, spellings
+from aenv_cli.registry.reference import ImageRef, default_name, is_snapshot_url, parse_source, spellings
 from aenv_cli.runtime.boot import agent_digest
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.coordinator import Coordinator
@@ -31,6 +32,7 @@ from aenv_cli.runtime.snapshot.transfers import NODE_ACCESS, Transfers
 from aenv_cli.runtime.tasks import SharedWork, in_thread, step
 from aenv_cli.runtime.templates.baking import Readiness, bake
 from aenv_cli.runtime.templates.builtin import BUILTINS
+from aenv_cli.runtime.templates.platforms import check_platform, names_its_source, variant_name, with_warning
 from aenv_cli.runtime.vmm import check_restorable
 
 log = logging.getLogger(__name__)
@@ -45,12 +47,13 @@ _EVICTED = "evicted:"
 
 @dataclass(frozen=True)
 class Shape:
-    """A machine's size. What is left at zero or empty stays as the snapshot or the settings have it."""
+    """A machine's size and kind. What is left unset stays as the snapshot or the settings have it."""
 
     cpus: int = 0
     memory_mb: int = 0
     disk_mb: int = 0
     init: str = ""
+    architecture: Architecture | None = None
 
     def __post_init__(self) -> None:
         for what, value, (least, most) in (
@@ -97,7 +100,9 @@ class Templates:
         transfers: Transfers,
         services: GetServices,
         coordinator: Coordinator,
+        default_architecture: Architecture,
     ) -> None:
+        self.default_architecture = default_architecture
         self._catalog = catalog
         self._snapshots = snapshots
         self._transfers = transfers
@@ -106,6 +111,16 @@ class Templates:
         self._coordinator = coordinator
         self._work: SharedWork[Snapshot] = SharedWork()
 
+    def settled(self, shape: Shape) -> Shape:
+        """Return a shape whose architecture is not left open."""
+        return replace(shape, architecture=shape.architecture or self.default_architecture)
+
+    def default_name(self, recipe: Recipe) -> str:
+        name, architecture = default_name(recipe.source), recipe.shape.architecture
+        if architecture and architecture != self.default_architecture and not is_snapshot_url(recipe.source):
+            return variant_name(name, architecture)
+        return name
+
     async def pull(
         self, recipe: Recipe, name: str, access: Access, progress: Progress = no_progress
     ) -> Snapshot:
@@ -113,13 +128,14 @@ class Templates:
         if name:
             check_name(name)
         if is_snapshot_url(recipe.source) and (
-            recipe.shape != Shape() or recipe.start_cmd or recipe.ready_cmd
+            replace(recipe.shape, architecture=None) != Shape() or recipe.start_cmd or recipe.ready_cmd
         ):
             raise InvalidInput(
                 f"{recipe.source} is a snapshot, whose size and processes are fixed",
                 hint="pull it as it is; `aenv start --cold` can boot its disk with another size",
             )
         snapshot = await self._obtain(recipe, access, progress)
+        check_platform(snapshot, recipe.shape.architecture)
         with self._catalog.transaction():
             if name:
                 self._snapshots.name(snapshot.id, name)
@@ -130,33 +146,66 @@ class Templates:
     async def _obtain(self, recipe: Recipe, access: Access, progress: Progress) -> Snapshot:
         if is_snapshot_url(recipe.source):
             return await self._transfers.pull(recipe.source, access, eager=recipe.eager, progress=progress)
+        recipe = replace(recipe, shape=self.settled(recipe.shape))
         # Callers with other credentials must each prove that they may read the image.
         key = (recipe, access.project, access.mirror, access.local_paths, repr(access.logins))
         return await self._work.run(key, partial(self._make_once, recipe, access), progress)
 
+    def look_up(self, target: str, architecture: Architecture | None = None) -> Snapshot | None:
+        """Find what a name or an ID stands for on a platform. None leaves it to the source of that name."""
+        table, wanted = self._catalog.snapshots, architecture or self.default_architecture
+        found = table.find(target)
+        if found and found.manifest.architecture == wanted:
+            return found
+        variant = table.named(variant_name(target, wanted)) if architecture or target in BUILTINS else None
+        if variant and variant.manifest.architecture == wanted:
+            return variant
+        if not found or names_its_source(target, found, is_explicit=bool(architecture)):
+            return None
+        check_platform(found, architecture)
+        return with_warning(found, self.default_architecture)
+
     async def resolve(
-        self, target: str, access: Access, progress: Progress = no_progress, *, pull: bool
+        self,
+        target: str,
+        access: Access,
+        progress: Progress = no_progress,
+        *,
+        pull: bool,
+        architecture: Architecture | None = None,
     ) -> Snapshot:
         """Find a template or a snapshot. One that is absent is made if it is built in, or with `pull`."""
-        table = self._catalog.snapshots
         if not target:
-            last = table.find(self._catalog.get_meta(last_pulled_key()) or "")
-            return last or await self.resolve("tiny", access, progress, pull=pull)
-        if found := table.find(target):
+            last = self._catalog.snapshots.find(self._catalog.get_meta(last_pulled_key()) or "")
+            fits = last and architecture in (None, last.manifest.architecture)
+            target = last.id if last and fits else "tiny"
+        if found := self.look_up(target, architecture):
             return found
-        if copy := self._sources.local_copy(target):
+        snapshot = await self._bring(
+            target, architecture or self.default_architecture, access, progress, pull
+        )
+        check_platform(snapshot, architecture)
+        return snapshot if architecture else with_warning(snapshot, self.default_architecture)
+
+    async def _bring(
+        self, target: str, architecture: Architecture, access: Access, progress: Progress, pull: bool
+    ) -> Snapshot:
+        if copy := self._sources.local_copy(target, architecture):
             return await self._follow(target, copy, access, progress)
-        if evicted := self._evicted(target):
+        if evicted := self._evicted(target) or self._evicted(variant_name(target, architecture)):
             return await self.pull(_RECIPES.validate_json(evicted[1]), evicted[0], access, progress)
         # The ID of a removed snapshot must not fetch a stranger's image of that name.
         if target not in BUILTINS and (not pull or is_id(target)):
             return self._snapshots.find(target)
+        wanted = None if is_snapshot_url(target) else architecture
         try:
-            snapshot = await self._obtain(Recipe(target), access, progress)
+            snapshot = await self._obtain(Recipe(target, Shape(architecture=wanted)), access, progress)
         except NotFound as error:
             raise NotFound(f"no template or snapshot {target!r}, and {error}", hint=error.hint) from None
         if target in BUILTINS:
-            self._snapshots.name(snapshot.id, target)
+            holder = self._catalog.snapshots.named(target) or snapshot
+            is_plain = architecture == self.default_architecture == holder.manifest.architecture
+            self._snapshots.name(snapshot.id, target if is_plain else variant_name(target, architecture))
         return self._snapshots.get(snapshot.id)
 
     async def _follow(self, source: str, copy: Snapshot, access: Access, progress: Progress) -> Snapshot:
@@ -172,7 +221,7 @@ class Templates:
             return copy.model_copy(update={"warnings": (warning,)})
         if not has_moved:
             return copy
-        seen = self._sources.last_seen(source)
+        seen = self._sources.last_seen(source, copy.manifest.architecture)
         recipe = _RECIPES.validate_json(seen.recipe) if seen and seen.recipe else _recipe_of(copy, source)
         try:
             return await self._obtain(recipe, access, progress)
@@ -211,13 +260,13 @@ class Templates:
         return True
 
     async def _make_once(self, recipe: Recipe, access: Access, progress: Progress) -> Snapshot:
-        find = partial(self._catalog.snapshots.pulled_from, recipe.source)
+        find = partial(self._catalog.snapshots.pulled_from, recipe.source, recipe.shape.architecture)
         earlier = find()
         async with self._coordinator.exclusively(qualified(recipe.source)):
             # Unlike an image's, a built-in's layers differ from host to host, so no cache would find it.
             if (
                 recipe.source in BUILTINS
-                and recipe == Recipe(recipe.source)
+                and recipe == Recipe(recipe.source, Shape(architecture=recipe.shape.architecture))
                 and not earlier
                 and (made := find())
             ):
@@ -226,6 +275,7 @@ class Templates:
 
     async def _make(self, recipe: Recipe, access: Access, progress: Progress) -> Snapshot:
         host, stamp = await self._services(), ""
+        host.vmm_for(recipe.shape.architecture or self.default_architecture)  # Fails before a long download.
         with suppress(NotFound):  # The pull says it better.
             stamp = stamp_of(recipe.source, access)
         with host.layers.lease() as lease, step(f"pull {recipe.source}"):
@@ -233,9 +283,7 @@ class Templates:
             progress(Step(recipe.source, "Booting"))
             snapshot = await self.baked(manifest, "template", recipe.readiness, source=recipe.source)
             await self._transfers.share_boot_reads(manifest, snapshot.manifest.boot_reads)
-        self._sources.note(
-            recipe.source, snapshot.id, stamp=stamp, recipe=_RECIPES.dump_json(recipe).decode()
-        )
+        self._sources.note(recipe.source, snapshot, stamp=stamp, recipe=_RECIPES.dump_json(recipe).decode())
         await self._snapshots.flush()
         progress(Step(recipe.source, "Ready", 1, 1))
         return snapshot
@@ -244,15 +292,18 @@ class Templates:
         self, host: HostServices, recipe: Recipe, lease: Lease, access: Access, progress: Progress
     ) -> Manifest:
         start_cmd, ready_cmd = recipe.start_cmd, recipe.ready_cmd
+        architecture = recipe.shape.architecture or self.default_architecture
         disk_size = (recipe.shape.disk_mb or host.settings.disk_mb) << 20
         if recipe.source in BUILTINS:
             progress(Step(recipe.source, "Building"))
-            builtin = await in_thread(lambda _: BUILTINS[recipe.source]())
+            builtin = await in_thread(lambda _: BUILTINS[recipe.source](architecture))
             disk = await in_thread(lambda _: _convert_tars(builtin.layers, lease, disk_size))
             image = Image(reference=recipe.source, digest="", config=builtin.config, disk=disk)
             start_cmd, ready_cmd = start_cmd or builtin.start_cmd, ready_cmd or builtin.ready_cmd
         else:
-            image = await self._image(host, recipe.source, lease, access, disk_size, recipe.eager, progress)
+            image = await self._image(
+                host, recipe.source, architecture, lease, access, disk_size, recipe.eager, progress
+            )
         return derive(_manifest_of(image, recipe.shape, host), start_cmd=start_cmd, ready_cmd=ready_cmd)
 
     async def manifest_of_tar(self, tar: Path, shape: Shape, lease: Lease) -> Manifest:
@@ -266,6 +317,7 @@ class Templates:
         self,
         host: HostServices,
         source: str,
+        architecture: Architecture,
         lease: Lease,
         access: Access,
         size: int,
@@ -275,7 +327,11 @@ class Templates:
         pull = partial(pull_image, source, lease, access, disk_size=size, remotes=self._transfers.remotes)
         return await in_thread(
             lambda report: pull(
-                eager=eager, store=host.settings.store, store_access=NODE_ACCESS, progress=report
+                architecture=architecture,
+                eager=eager,
+                store=host.settings.store,
+                store_access=NODE_ACCESS,
+                progress=report,
             ),
             progress,
         )
@@ -292,9 +348,8 @@ class Templates:
         """Boot a manifest that has no memory and save it, or find the snapshot that doing so gave before."""
         host = await self._services()
         described = manifest.model_dump_json(exclude={"id", "created", "boot_reads"})
-        key = hashlib.sha256(
-            f"{kind} {source} {owner} {host.vmm.platform!r} {agent_digest()} {described}".encode()
-        ).hexdigest()
+        platform, agent = host.vmm_for(manifest.architecture).platform, agent_digest(manifest.architecture)
+        key = hashlib.sha256(f"{kind} {source} {owner} {platform!r} {agent} {described}".encode()).hexdigest()
 
         def commit(capture: Capture) -> None:
             snapshot = Snapshot(manifest=capture.manifest, kind=kind, source=source, size=capture.size)
@@ -308,6 +363,7 @@ class Templates:
 
     async def warm(self, snapshot: Snapshot, shape: Shape) -> Snapshot:
         """Return `snapshot` if it can be restored in that shape, else a form of it that booted so, once."""
+        check_platform(snapshot, shape.architecture)
         host = await self._services()
         manifest = self._snapshots.get(snapshot.id).manifest
         with self._snapshots.pinning(snapshot.id), host.layers.lease() as lease:
@@ -340,22 +396,25 @@ class Templates:
             not target
             or is_id(target)
             or is_snapshot_url(target)
-            or self._catalog.snapshots.find(target)
+            or self.look_up(target, shape.architecture)
             or self._evicted(target)
         ):
-            target = await self.resolve(target, access, progress, pull=True)
+            target = await self.resolve(target, access, progress, pull=True, architecture=shape.architecture)
         with host.layers.lease() as lease, step("prepare a disk"):
             if isinstance(target, str):
                 manifest = await self._cold_manifest(host, Recipe(target, shape), lease, access, progress)
                 changes = {}
             else:
+                check_platform(target, shape.architecture)
                 manifest = self._snapshots.get(target.id).manifest
                 changes = await self._changes(manifest, shape, lease)
                 changes["parent"] = manifest.parent if target.kind == "internal" else target.id
             added = []
             for drive in drives:
                 size = (drive.disk_mb or host.settings.disk_mb) << 20
-                image = await self._image(host, drive.source, lease, access, size, False, progress)
+                image = await self._image(
+                    host, drive.source, manifest.architecture, lease, access, size, False, progress
+                )
                 mount = {
                     "mount_path": drive.mount_path,
                     "read_only": drive.read_only,
@@ -377,13 +436,15 @@ class Templates:
 
 
 def _manifest_of(image: Image, shape: Shape, host: HostServices) -> Manifest:
+    architecture = shape.architecture or host.default_architecture
     return Manifest(
+        architecture=architecture,
         id=new_id(),
         created=now(),
         image=image.reference,
         image_digest=image.digest,
         config=image.config,
-        cpus=shape.cpus or host.default_cpus,
+        cpus=shape.cpus or host.default_cpus(architecture),
         memory_mb=shape.memory_mb or host.settings.memory_mb,
         init=shape.init,
         disk=image.disk,
@@ -393,7 +454,9 @@ def _manifest_of(image: Image, shape: Shape, host: HostServices) -> Manifest:
 
 def _recipe_of(template: Snapshot, source: str) -> Recipe:
     manifest = template.manifest
-    shape = Shape(manifest.cpus, manifest.memory_mb, manifest.disk.size >> 20, manifest.init)
+    shape = Shape(
+        manifest.cpus, manifest.memory_mb, manifest.disk.size >> 20, manifest.init, manifest.architecture
+    )
     return Recipe(source, shape, manifest.start_cmd, manifest.ready_cmd)
 
 
@@ -401,7 +464,7 @@ def _can_restore(manifest: Manifest, host: HostServices) -> bool:
     if not manifest.frozen:
         return False
     try:
-        check_restorable(manifest.id, manifest.frozen.platform, host.vmm.platform)
+        check_restorable(manifest.id, manifest.frozen.platform, host.vmm_for(manifest.architecture).platform)
     except Incompatible:
         return False
     return True

@@ -14,11 +14,10 @@ from aenv_cli.runtime.boot import BootImage
 from aenv_cli.runtime.network import Link
 from aenv_cli.runtime.vmm.process import VmProcess
 
-# `panic=-1` with `reboot=t` ends the VMM when the guest panics, so that the sandbox shows as crashed.
+# `panic=-1` reboots at once, which ends the VMM, so that a guest's panic shows as a crash.
 # `lsm` leaves out the security modules that do nothing without a policy, but cost each system call time.
 KERNEL_ARGUMENTS = (
-    "console=ttyS0 quiet loglevel=3 panic=-1 reboot=t pci=off i8042.noaux i8042.nokbd "
-    "cryptomgr.notests audit=0 nowatchdog transparent_hugepage=madvise "
+    "quiet loglevel=3 panic=-1 cryptomgr.notests audit=0 nowatchdog transparent_hugepage=madvise "
     "rcupdate.rcu_expedited=1 net.ifnames=0 lsm=landlock,lockdown,yama,bpf"
 )
 
@@ -109,6 +108,10 @@ class Vmm(Protocol):
 
     @property
     def transport(self) -> Literal["serial", "vsock"]: ...
+
+    @property
+    def early_console(self) -> str:
+        """The argument with which a kernel prints from its first line on."""
 
     @property
     def needs_tap(self) -> bool:

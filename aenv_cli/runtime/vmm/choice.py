@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from aenv_cli.architectures import Architecture
 from aenv_cli.config import Settings
 from aenv_cli.errors import Incompatible, InvalidInput, MissingDependency
 from aenv_cli.registry.manifest import Platform
@@ -66,6 +67,19 @@ async def choose_vmm(settings: Settings, *, download: bool = True, again: bool =
     return Choice(vmm, reason, settings.kernel, tuple(obstacles))
 
 
+def find_emulator(settings: Settings, architecture: Architecture) -> Vmm:
+    """Return the VMM for guests that are not of the host's architecture."""
+    if stand_in := STAND_INS.get(settings.vmm):
+        return stand_in(architecture)
+    # Emulation is a weaker boundary, which whoever insists on KVM has ruled out.
+    if settings.vmm == "firecracker" or settings.accelerator == "kvm":
+        raise MissingDependency(
+            f"{architecture.platform} runs here only by QEMU's emulation, which the settings rule out",
+            hint="use a node of that architecture, or unset AENV_VMM and AENV_ACCELERATOR",
+        )
+    return Qemu.find(architecture=architecture)
+
+
 def _ways_on_kvm(settings: Settings) -> dict[str, Callable[[], Vmm]]:
     ways: dict[str, Callable[[], Vmm]] = {
         "Firecracker": lambda: Firecracker.find(settings),
@@ -97,7 +111,10 @@ def _because(reason: str, obstacles: list[MissingDependency]) -> str:
 
 def check_restorable(snapshot: str, saved: Platform, here: Platform) -> None:
     hint = f"`aenv start --cold {snapshot}` boots from its disk"
-    if saved.vmm != here.vmm:
+    if saved.architecture != here.architecture:
+        hint = f"neither its memory nor its disk can run as {here.architecture.platform}"
+        difference = f"on {saved.architecture.platform}, not {here.architecture.platform}"
+    elif saved.vmm != here.vmm:
         hint += f"; a node with AENV_VMM={saved.vmm} may restore it"
         difference = f"by {saved.vmm}, and this node runs {here.vmm}"
     elif saved.state_format != here.state_format:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from aenv_cli.runtime.agent.memory import PageMap
 from aenv_cli.runtime.vmm.pagemap import PAGE, PageReader, Pages
 
-# Both VMMs leave the fourth GiB of addresses to devices, and continue the RAM above it.
+# On x86 both VMMs leave the fourth GiB of addresses to devices, and continue the RAM above it.
 _GAP_START, _GAP_SIZE = (3 << 30) // PAGE, (1 << 30) // PAGE
 _MAX_ORDER = 10
 _BATCH = 256
@@ -20,9 +20,10 @@ _BATCH = 256
 def find_free(pages: Pages, read: PageReader, page_map: PageMap, size: int) -> NDArray[np.bool_]:
     """Tell for each of the changed `pages` of a memory of `size` bytes whether it is surely free."""
     is_free = np.zeros(len(pages), np.bool_)
-    if not len(pages) or not _has_usual_layout(page_map, size):
+    gap = _gap_size(page_map, size)
+    if not len(pages) or gap is None:
         return is_free
-    frames = np.where(pages < _GAP_START, pages, pages + _GAP_SIZE)
+    frames = np.where(pages < _GAP_START, pages, pages + gap)
     sources, firsts = _changed_records(frames, page_map)
     # A batch ends between two blocks of the largest size, so that it sees each of its blocks whole.
     cuts = np.flatnonzero(np.diff(firsts // (_BATCH * PAGE // page_map.entry_size))) + 1
@@ -35,10 +36,11 @@ def find_free(pages: Pages, read: PageReader, page_map: PageMap, size: int) -> N
     return is_free
 
 
-def _has_usual_layout(page_map: PageMap, size: int) -> bool:
+def _gap_size(page_map: PageMap, size: int) -> int | None:
+    """Return how many pages of addresses the RAM skips, or None if its layout is not a usual one."""
     if size <= _GAP_START * PAGE:
-        return page_map.end_of_ram <= size
-    return page_map.end_of_ram == size + _GAP_SIZE * PAGE
+        return 0 if page_map.end_of_ram <= size else None
+    return {size: 0, size + _GAP_SIZE * PAGE: _GAP_SIZE}.get(page_map.end_of_ram)
 
 
 def _positions(ascending: Pages, wanted: Pages) -> Pages:

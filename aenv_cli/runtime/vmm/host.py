@@ -3,17 +3,14 @@
 import functools
 import os
 import re
+from collections import defaultdict
 from pathlib import Path
+
+from aenv_cli.architectures import HOST
 
 KVM = Path("/dev/kvm")
 # Ubuntu's AppArmor sets it from 23.10 on.
 USERNS_RESTRICTION = "kernel.apparmor_restrict_unprivileged_userns"
-# The flags that stand for instructions or registers which a running guest has chosen to use. The others name
-# mitigations and host features, and come and go with microcode and kernel updates that harm no snapshot.
-_INSTRUCTIONS = re.compile(
-    r"avx.*|amx_.*|s?sse.*|xsave.*|bmi[12]|v?aes|v?pclmulqdq|fma4?|f16c|adx|gfni|sha_ni|movbe|popcnt|abm"
-    r"|hle|rtm|mpx|pku|rdpid|clwb|clflushopt|movdiri|movdir64b|serialize"
-)
 
 
 @functools.cache
@@ -28,19 +25,24 @@ def cpu_info() -> dict[str, str]:
     return info
 
 
+def cpu_vendor() -> str:
+    return cpu_info().get(HOST.traits.cpu_vendor, "")
+
+
 def cpu_identity() -> str:
-    info = cpu_info()
-    return f"{info.get('vendor_id')} family {info.get('cpu family')} model {info.get('model')}"
+    return HOST.traits.cpu_identity.format_map(defaultdict(lambda: "unknown", cpu_info()))
 
 
 def cpu_features() -> str:
     """What may differ within one identity: Skylake and Cascade Lake are both model 85."""
-    return " ".join(sorted(filter(_INSTRUCTIONS.fullmatch, cpu_info().get("flags", "").split())))
+    flags = cpu_info().get(HOST.traits.cpu_flags, "").split()
+    return " ".join(sorted(flag for flag in flags if re.fullmatch(HOST.traits.cpu_instructions, flag)))
 
 
 def tsc_khz() -> int:
-    # "cpu MHz" moves with frequency scaling; BogoMIPS is twice the time stamp counter's rate.
-    return round(float(cpu_info()["bogomips"]) * 500)
+    """The rate of an emulated x86's time stamp counter: the host's own, or else one tick a nanosecond."""
+    # "cpu MHz" moves with frequency scaling; x86's "bogomips" is twice the counter's rate.
+    return round(float(cpu_info().get("bogomips", 2000)) * 500)
 
 
 def boot_id() -> str:

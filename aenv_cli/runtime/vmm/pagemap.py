@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import fcntl
+import mmap
 import os
 import struct
 from collections.abc import Callable
@@ -10,7 +11,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+# The unit of guests and of memory layers. The kernel tells of the host's pages, which on ARM64 may be larger.
 PAGE = 4096
+HOST_PAGE = mmap.PAGESIZE
 Pages = NDArray[np.int64]
 # Copies pages to the start of an array. It is called from several threads at once.
 PageReader = Callable[[Pages, NDArray[np.uint64]], None]
@@ -41,7 +44,7 @@ def written_pages(pid: int, address: int, size: int) -> Pages:
 def has_written(pid: int, address: int, size: int, least: int) -> bool:
     """Whether `written_pages` come to `least` bytes. Where counting is slow, the whole process is counted."""
     with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as table:
-        pages = _scan_if_possible(table.fileno(), address, size, least // PAGE)
+        pages = _scan_if_possible(table.fileno(), address, size, least // HOST_PAGE)
     return (anonymous_bytes(pid) if pages is None else len(pages) * PAGE) >= least
 
 
@@ -49,7 +52,7 @@ def anonymous_bytes(pid: int) -> int:
     """Return how much of a process's RAM is no file's."""
     with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
         _, resident, of_files, *_ = map(int, file.read().split())
-    return (resident - of_files) * PAGE
+    return (resident - of_files) * HOST_PAGE
 
 
 def _scan_if_possible(fd: int, address: int, size: int, most: int = 0) -> Pages | None:
@@ -64,12 +67,12 @@ def _scan_if_possible(fd: int, address: int, size: int, most: int = 0) -> Pages 
 def scan_pagemap(fd: int, address: int, size: int, most: int = 0) -> Pages:
     """Ask with PAGEMAP_SCAN (Linux 6.7), whose cost follows the pages in use and not the size.
 
-    With `most`, it stops once it has at least so many.
+    With `most`, it stops once it has at least so many of the host's pages.
     """
     regions = np.zeros((_SCAN_REGIONS, 3), np.int64)
     found: list[Pages] = []
     position, end = address, address + size
-    while position < end and not (most and sum(len(part) for part in found) >= most):
+    while position < end and not (most and sum(len(part) for part in found) * PAGE >= most * HOST_PAGE):
         wanted = (_IS_FILE, _IS_FILE, _IS_PRESENT | _IS_SWAPPED, 0)
         request = bytearray(
             struct.pack("12Q", 96, 0, position, end, 0, regions.ctypes.data, _SCAN_REGIONS, most, *wanted)
@@ -84,12 +87,12 @@ def scan_pagemap(fd: int, address: int, size: int, most: int = 0) -> Pages:
 
 
 def read_pagemap(fd: int, address: int, size: int) -> Pages:
-    table = os.pread(fd, size // PAGE * 8, address // PAGE * 8)
-    if len(table) != size // PAGE * 8:
+    table = os.pread(fd, size // HOST_PAGE * 8, address // HOST_PAGE * 8)
+    if len(table) != size // HOST_PAGE * 8:
         raise ProcessLookupError(errno.ESRCH, "the process has exited")
     # From the top bit down: present, swapped, file-backed.
     flags = np.frombuffer(table, np.uint8)[7::8] >> 5
-    return np.flatnonzero((flags > 1) & (flags & 1 == 0))
+    return np.flatnonzero(((flags > 1) & (flags & 1 == 0)).repeat(HOST_PAGE // PAGE))
 
 
 def read_pages(pid: int, address: int, pages: Pages, into: NDArray[np.uint64]) -> None:

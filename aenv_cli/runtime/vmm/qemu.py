@@ -1,4 +1,4 @@
-"""QEMU's microvm machine, on KVM or by emulation."""
+"""QEMU's smallest machine for each architecture, on KVM or by emulation."""
 
 import asyncio
 import json
@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
+from aenv_cli.architectures import HOST, Architecture
 from aenv_cli.errors import AenvError, MissingDependency
 from aenv_cli.observers import Observers
 from aenv_cli.overlaybd import LayerWriter
@@ -29,10 +30,7 @@ from aenv_cli.runtime.vmm.pagemap import has_written
 from aenv_cli.runtime.vmm.process import VmProcess, connect, listen
 from aenv_cli.runtime.vmm.qmp import Qmp
 
-PROGRAM = "qemu-system-x86_64"
 _OLDEST = (6, 2)
-# The x86-64-v2 level, which current distributions and wheels need. Wider vectors are slow to emulate.
-_EMULATED_CPU = "Westmere"
 _STATE_FILE = "device.state"
 _SECCOMP = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 
@@ -41,41 +39,46 @@ class Qemu:
     transport: Literal["serial"] = "serial"
     needs_tap = False
 
-    def __init__(self, program: str, version: str, *, kvm: bool, cpu_model: str) -> None:
+    def __init__(
+        self, program: str, version: str, *, kvm: bool, cpu_model: str, architecture: Architecture = HOST
+    ) -> None:
         self._program = program
         self.programs = (Path(program),)
         self._kvm = kvm
-        self._cpu = cpu_model or ("host" if kvm else _EMULATED_CPU)
+        self._board = board = architecture.traits.qemu
+        self.early_console = board.early_console
+        self._cpu = cpu_model or ("host" if kvm else board.emulated_cpu)
         self.platform = Platform(
             vmm="qemu",
             version=version,
-            # The microvm machine has no versioned types, so state is good for one release series.
+            # The machine's type names no version, so state is good for one release series.
             state_format=".".join(version.split(".")[:2]),
             accelerator=host.accelerator() if kvm else "emulation",
             cpu=host.cpu_identity() if self._cpu == "host" else self._cpu,
             cpu_features=host.cpu_features() if self._cpu == "host" else "",
+            architecture=architecture,
         )
 
     @classmethod
-    def find(cls, *, kvm: bool = False, cpu_model: str = "") -> "Qemu":
-        hint = "install it with `sudo apt-get install qemu-system-x86`"
-        program = shutil.which(PROGRAM)
+    def find(cls, *, kvm: bool = False, cpu_model: str = "", architecture: Architecture = HOST) -> "Qemu":
+        board = architecture.traits.qemu
+        hint = f"install it with `sudo apt-get install {board.package}`"
+        program = shutil.which(board.program)
         if not program:
-            raise MissingDependency(f"{PROGRAM} is not installed", hint=hint)
+            raise MissingDependency(f"{board.program} is not installed", hint=hint)
         banner = _banner(program, os.stat(program).st_mtime_ns)
         found = re.search(r"version ((\d+)\.(\d+)\.\d+)", banner)
         if not found or (int(found[2]), int(found[3])) < _OLDEST:
             raise MissingDependency(f"{program} is not QEMU {_OLDEST[0]}.{_OLDEST[1]} or later", hint=hint)
-        return cls(program, found[1], kvm=kvm, cpu_model=cpu_model)
+        return cls(program, found[1], kvm=kvm, cpu_model=cpu_model, architecture=architecture)
 
     async def boot(self, spec: MachineSpec, image: BootImage) -> "QemuMachine":
-        arguments = f"{KERNEL_ARGUMENTS} aenv.transport={self.transport} {spec.kernel_arguments}"
+        usual = (
+            f"{self._board.console} {KERNEL_ARGUMENTS} {self.platform.architecture.traits.kernel_arguments}"
+        )
+        arguments = f"{usual} aenv.transport={self.transport} {spec.kernel_arguments}"
         if not self._kvm:
-            # Calibrating an emulated clock hangs some boots, and mitigations only slow an emulated CPU.
-            arguments += f" tsc_early_khz={host.tsc_khz()} tsc=reliable mitigations=off no_timer_check"
-            # Before 8.0 the emulated CMPXCHG16B can fill EFLAGS with garbage, and an interrupt just then is
-            # fatal. The kernel's allocator uses it all the time, so the kernel is told to do without it.
-            arguments += " clearcpuid=141"
+            arguments += " " + self._board.emulated_arguments.format(tsc_khz=host.tsc_khz())
         with _Inherited() as files:
             options = [
                 *("-object", f"memory-backend-ram,id=ram,size={spec.memory_mb}M,reserve=off,merge=off"),
@@ -103,14 +106,15 @@ class Qemu:
         return machine, machine.load
 
     async def adopt(self, folder: Path, process: VmProcess) -> "QemuMachine":
-        return QemuMachine(folder, process)
+        return QemuMachine(folder, process, self._board.ram_address)
 
     def _launch(self, spec: MachineSpec, files: "_Inherited", options: list[str]) -> "QemuMachine":
         """Snapshots hold the state of these devices: keep their order, and drop a feature at boot only."""
+        machine = self._board.machine_on_kvm if self._kvm else self._board.machine
         argv = [
             *(self._program, "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"),
             *("-sandbox", _SECCOMP),
-            *("-machine", "microvm,acpi=on,pit=off,pic=off,rtc=on,pcie=off,usb=off,memory-backend=ram"),
+            *("-machine", f"{machine},memory-backend=ram"),
             *("-accel", "kvm" if self._kvm else "tcg,tb-size=128", "-cpu", self._cpu),
             *("-smp", str(spec.cpus), "-m", f"{spec.memory_mb}M"),
             *("-global", "virtio-mmio.force-legacy=false"),
@@ -132,12 +136,14 @@ class Qemu:
         ]
         for index, disk in enumerate(spec.disks):
             argv += _disk_options(f"disk{index}", disk, spec.rates, files)
+            if self._board.needs_slots:
+                argv[-1] += f",bus=virtio-mmio-bus.{index}"
         # The user-mode network is QEMU's own sockets, so it has to stay in the host's namespace.
         shares_network = spec.link.kind == "user"
         process = start_confined(
             argv, spec.folder, files.fds, output=_STATE_FILE, host_network=shares_network, kvm=self._kvm
         )
-        return QemuMachine(spec.folder, process)
+        return QemuMachine(spec.folder, process, self._board.ram_address)
 
 
 @cache
@@ -193,12 +199,13 @@ def _netdevs(spec: MachineSpec, files: _Inherited) -> list[str]:
 
 
 class QemuMachine:
-    def __init__(self, folder: Path, process: VmProcess) -> None:
+    def __init__(self, folder: Path, process: VmProcess, start_of_ram: int) -> None:
         self.process = process
         self.on_halt = Observers[[]]()
         self.incoming: socket.socket | None = None
         self._folder = folder
         self._qmp = Qmp(folder / "qmp.sock")
+        self._start_of_ram = start_of_ram
         self._address = 0
         self._pages = PrivatePages(process.pid)
         self._console: Console | None = None
@@ -221,7 +228,8 @@ class QemuMachine:
 
     async def _ram_address(self) -> int:
         if not self._address:
-            backend = await self._qmp.call("human-monitor-command", {"command-line": "gpa2hva 0"})
+            command = f"gpa2hva {self._start_of_ram}"
+            backend = await self._qmp.call("human-monitor-command", {"command-line": command})
             self._address = int(backend.split()[-1], 16)
         return self._address
 

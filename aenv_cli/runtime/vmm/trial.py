@@ -33,8 +33,6 @@ SILENT_SECONDS, BOOT_SECONDS = 45, 180
 _VERSION = 3
 # Room for the largest of the distributions' kernels. Only what the guest touches costs anything.
 _MEMORY_MB = 512
-# The kernel's first line then comes within milliseconds. `loglevel` lets notices through, not the rest.
-_EARLY_CONSOLE = "loglevel=6 earlyprintk=ttyS0"
 _KERNEL_LINE = re.compile(rb"Linux version|\[ *\d+\.\d+\]")
 _LOOK_SECONDS = 0.05
 
@@ -87,7 +85,9 @@ def _read(path: Path) -> Verdict | None:
 async def _boot(vmm: Vmm, kernel: Kernel, folder: Path) -> Verdict:
     image = await asyncio.to_thread(prepare_boot_image, kernel, vmm.transport)
     folder.mkdir(mode=0o700, parents=True)
-    spec = MachineSpec(folder, 1, _MEMORY_MB, (), Link("none"), kernel_arguments=_EARLY_CONSOLE)
+    # The kernel's first line then comes within milliseconds. `loglevel` lets notices through, not the rest.
+    arguments = f"loglevel=6 {vmm.early_console}"
+    spec = MachineSpec(folder, 1, _MEMORY_MB, (), Link("none"), kernel_arguments=arguments)
     try:
         machine = await vmm.boot(spec, image)
     except (AenvError, OSError) as error:

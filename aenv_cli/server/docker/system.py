@@ -9,6 +9,7 @@ import psutil
 from fastapi import Response
 
 from aenv_cli import __version__
+from aenv_cli.architectures import HOST
 from aenv_cli.server.context import NodeDep
 from aenv_cli.server.docker.parameters import timestamp
 from aenv_cli.server.docker.paths import API_VERSION, OLDEST_API_VERSION, dotted
@@ -17,7 +18,6 @@ from aenv_cli.server.errors import json_response
 
 # The first release of Docker's with our version of the API. Harnesses compare it with the oldest they accept.
 ENGINE_VERSION = "25.0.0"
-_ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 
 router = docker_router()
 
@@ -35,7 +35,7 @@ async def version() -> Response:
         "ApiVersion": dotted(API_VERSION),
         "MinAPIVersion": dotted(OLDEST_API_VERSION),
         "Os": "linux",
-        "Arch": _ARCHITECTURE,
+        "Arch": HOST,
         "KernelVersion": platform.release(),
         "GitCommit": "",
         "GoVersion": "",

@@ -5,11 +5,12 @@ import json
 from contextlib import nullcontext, suppress
 from typing import Any
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, QueryParams
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from aenv_cli.architectures import Architecture, parse_platform
 from aenv_cli.cluster import Cluster
 from aenv_cli.cluster.ownership.index import Found
 from aenv_cli.cluster.peers import PEER_PATH
@@ -17,6 +18,7 @@ from aenv_cli.cluster.scheduling.placement import Need
 from aenv_cli.cluster.schema import ALIVE, Member
 from aenv_cli.errors import AenvError, Busy, Conflict
 from aenv_cli.runtime.records import Sandbox, Snapshot, is_id
+from aenv_cli.runtime.templates.builtin import BUILTINS
 from aenv_cli.server.auth import check_head, check_key
 from aenv_cli.server.connection import while_connected
 from aenv_cli.server.context import is_local, limited
@@ -141,12 +143,15 @@ class Gateway:
         target = str(body.get("templateID") or body.get("target") or body.get("image") or "")
         if body.get("ports"):  # They are wanted on the host that was asked.
             return None
-        snapshot = self._template(target)
+        asked = parse_platform(
+            str(body.get("platform") or QueryParams(scope["query_string"]).get("platform", ""))
+        )
+        snapshot = self._template(target, asked)
         if target and not snapshot:
             await self._local.refresh_snapshots()
             with suppress(AenvError, UnicodeError):  # The route says what is wrong with it.
                 target = await self._node.steps.resolve(target)
-            snapshot = self._template(target)
+            snapshot = self._template(target, asked)
         if target and not snapshot:
             if body.get("cold") and (owner := (await cluster.routing.look_up(target))[1]):
                 return owner
@@ -154,7 +159,14 @@ class Gateway:
                 return None
         frozen = snapshot.manifest.frozen if snapshot and not (body.get("cold") or "image" in body) else None
         can_boot = not snapshot or snapshot.kind == "template"
-        need = Need(snapshot.id if snapshot else "", frozen.platform if frozen else None, can_boot)
+        default = self._node.templates.default_architecture
+        need = Need(
+            snapshot.id if snapshot else "",
+            frozen.platform if frozen else None,
+            can_boot,
+            architecture=snapshot.manifest.architecture if snapshot else asked or default,
+            by_default=not asked and (not snapshot or target in BUILTINS),
+        )
         if not (key := Headers(scope=scope).get("idempotency-key")):
             return await cluster.placement.choose(need)
         pin = f"create {key}"
@@ -162,16 +174,17 @@ class Gateway:
             pin, await cluster.placement.choose(need), REMEMBER_SECONDS
         )
 
-    def _template(self, reference: str) -> Snapshot | None:
+    def _template(self, reference: str, architecture: Architecture | None = None) -> Snapshot | None:
         with suppress(AenvError, UnicodeError):
-            return self._node.snapshots.look_up(self._node.tags.target(reference))
+            return self._node.templates.look_up(self._node.tags.target(reference), architecture)
         return None
 
     async def _place_build(self, body: dict[str, Any], scope: Scope) -> Member | None:
         routing, pin = self._cluster.routing, template_pin(str(body.get("name") or body.get("alias")))
         if scope["path"].startswith(NATIVE):
             return None if is_local(scope) else await routing.pinned(context_pin(str(body.get("context"))))
-        member = await routing.pinned(pin) or await self._cluster.placement.choose(Need())
+        need = Need(architecture=self._node.templates.default_architecture, by_default=True)
+        member = await routing.pinned(pin) or await self._cluster.placement.choose(need)
         return await routing.pin(pin, member, BUILD_PIN_SECONDS)
 
     async def _to_owner(self, subject: Subject, scope: Scope, receive: Receive, send: Send) -> None:

@@ -9,7 +9,7 @@ from pydantic import Base64Bytes, Field
 
 from aenv_cli.errors import Conflict, InvalidInput, error_class
 from aenv_cli.registry.access import Access
-from aenv_cli.registry.reference import default_name, parse_source
+from aenv_cli.registry.reference import parse_source
 from aenv_cli.runtime.build import Build, DockerfilePlan, PullPlan, Secrets
 from aenv_cli.runtime.build.names import DEFAULT_TAG, split_tag
 from aenv_cli.runtime.build.service import Plan
@@ -88,7 +88,7 @@ async def build(body: NewDockerfileBuild, node: NodeDep, request: Request) -> di
         arguments=body.arguments,
         target=body.target,
         image=body.image,
-        shape=body.shape,
+        shape=node.templates.settled(body.shape),
         force=body.no_cache,
         start_cmd=body.start_cmd,
         ready_cmd=body.ready_cmd,
@@ -107,7 +107,9 @@ async def build(body: NewDockerfileBuild, node: NodeDep, request: Request) -> di
 async def pull(body: Pull, node: NodeDep, request: Request) -> dict[str, str]:
     access = access_for(request, body.access)
     parse_source(body.source, access)
-    return _begin(node, [body.name or default_name(body.source)], PullPlan(body.recipe), access)
+    return _begin(
+        node, [body.name or node.templates.default_name(body.recipe)], PullPlan(body.recipe), access
+    )
 
 
 @router.delete("/build", status_code=204)

@@ -74,6 +74,7 @@ async def inspect(reference: Reference, node: NodeDep) -> dict[str, object]:
         "image": manifest.image,
         "imageDigest": manifest.image_digest,
         "config": manifest.config.model_dump(),
+        "architecture": manifest.architecture,
         "init": manifest.init,
         "startCmd": manifest.start_cmd,
         "platform": manifest.frozen.platform.model_dump() if manifest.frozen else None,

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from fastapi import Query, Request, Response
 from pydantic import Field, IPvAnyAddress
 
+from aenv_cli.architectures import Architecture, parse_platform
 from aenv_cli.errors import AenvError, Forbidden, InvalidInput, NotFound, RemoteError
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.progress import Progress
@@ -56,11 +57,14 @@ class Sized(Body):
     memory_mb: int = 0
     disk_size_mb: int = 0
     init: Text = ""
+    platform: Text = ""
     access: Access = Access()
 
     @property
     def shape(self) -> Shape:
-        return Shape(self.cpu_count, self.memory_mb, self.disk_size_mb, self.init)
+        return Shape(
+            self.cpu_count, self.memory_mb, self.disk_size_mb, self.init, parse_platform(self.platform)
+        )
 
 
 class Publish(Body):
@@ -162,8 +166,8 @@ async def start(body: Start, node: NodeDep, request: Request) -> Response:
             if body.cold:
                 snapshot = await node.templates.cold(_disk_of(node, target), shape, access(), progress)
             else:
-                template = node.snapshots.look_up(target) if target else None
-                template = template or await _template(node, target, access(), progress)
+                template = node.templates.look_up(target, shape.architecture) if target else None
+                template = template or await _template(node, target, shape.architecture, access(), progress)
                 snapshot = await node.templates.warm(template, shape)
             published = options.model_copy(update={"ports": reserved or asked})
             if body.main:
@@ -173,9 +177,11 @@ async def start(body: Start, node: NodeDep, request: Request) -> Response:
     return with_progress(work)
 
 
-async def _template(node: Node, target: str, access: Access, progress: Progress) -> Snapshot:
+async def _template(
+    node: Node, target: str, architecture: Architecture | None, access: Access, progress: Progress
+) -> Snapshot:
     try:
-        return await node.templates.resolve(target, access, progress, pull=True)
+        return await node.templates.resolve(target, access, progress, pull=True, architecture=architecture)
     except (NotFound, RemoteError, InvalidInput) as error:
         if any(mark in target for mark in "/:@"):
             raise

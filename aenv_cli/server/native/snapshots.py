@@ -10,7 +10,7 @@ from pydantic.alias_generators import to_camel
 
 from aenv_cli.registry.access import Access, RegistryLogin
 from aenv_cli.registry.progress import Progress
-from aenv_cli.registry.reference import default_name, parse_host
+from aenv_cli.registry.reference import parse_host
 from aenv_cli.registry.session import check_login
 from aenv_cli.runtime.records import SnapshotKind
 from aenv_cli.runtime.templates import Readiness, Recipe
@@ -59,7 +59,7 @@ class Login(Body):
 @router.post("/snapshots/pull")
 async def pull(body: Pull, node: NodeDep, request: Request) -> Response:
     """Stream the progress, and then the template."""
-    name, access = body.name or default_name(body.source), access_for(request, body.access)
+    name, access = body.name or node.templates.default_name(body.recipe), access_for(request, body.access)
 
     async def work(progress: Progress) -> SnapshotInfo:
         return info_of(await node.templates.pull(body.recipe, name, access, progress))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from aenv_cli.overlaybd import LayerWriter
 from aenv_cli.runtime.agent.memory import PageMap
 from aenv_cli.runtime.vmm.capture import write_pages
-from aenv_cli.runtime.vmm.pagemap import PAGE, Pages, runs
+from aenv_cli.runtime.vmm.pagemap import HOST_PAGE, PAGE, Pages, runs
 
 # With `force` in it, every tmpfs has huge pages, whatever its options.
 HUGE_TMPFS = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
@@ -63,12 +63,12 @@ def keeps_holes(folder: Path) -> bool:
     stores zeros as holes, would have us save zeros over good pages, or old pages in place of zeros."""
     with suppress(OSError), open(os.open(folder, os.O_TMPFILE | os.O_RDWR), "r+b", buffering=0) as file:
         fd = file.fileno()
-        os.ftruncate(fd, 1024 * PAGE)
+        os.ftruncate(fd, 1024 * HOST_PAGE)
         # A tmpfs with huge pages would pass the rest whenever the kernel has none to spare.
-        if os.fstat(fd).st_blksize > PAGE:
+        if os.fstat(fd).st_blksize > HOST_PAGE:
             return False
-        os.pwrite(fd, bytes(PAGE), PAGE)
-        os.pwrite(fd, os.urandom(PAGE), 3 * PAGE)
+        os.pwrite(fd, bytes(HOST_PAGE), HOST_PAGE)
+        os.pwrite(fd, os.urandom(HOST_PAGE), 3 * HOST_PAGE)
         os.fsync(fd)
-        return np.array_equal(data_pages(fd), [1, 3])
+        return np.array_equal(data_pages(fd) * PAGE // HOST_PAGE, np.repeat([1, 3], HOST_PAGE // PAGE))
     return False

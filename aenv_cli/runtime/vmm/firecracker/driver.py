@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
+from aenv_cli.architectures import HOST
 from aenv_cli.config import Settings
 from aenv_cli.errors import AenvError, InvalidInput, LimitExceeded, MissingDependency
 from aenv_cli.files import read_text
@@ -28,9 +29,10 @@ MAX_CPUS = 32
 OLDEST = (1, 15)
 # 1.16.0 and 1.16.1 each mend a race in the reset of vsock that follows a snapshot.
 SOUND_VSOCK = (1, 16, 1)
-STATIC_TEMPLATES = ("C3", "T2", "T2S", "T2CL", "T2A")
+STATIC_TEMPLATES = HOST.traits.firecracker_templates
 _GET_IT = "run `aenv doctor --fix`, or set AENV_FIRECRACKER to the program's path"
 _VERSION_SECONDS = 30
+_ARGUMENTS = f"console=ttyS0 {KERNEL_ARGUMENTS} {HOST.traits.kernel_arguments}"
 
 Request = tuple[str, str, Mapping[str, object]]
 # Its log shares the console, and has told us by then that the API listens.
@@ -39,6 +41,7 @@ _ERRORS_ONLY: Request = ("PUT", "/logger", {"level": "Error"})
 
 class Firecracker:
     transport: Literal["vsock"] = "vsock"
+    early_console = HOST.traits.firecracker_early_console
     needs_tap = True
 
     def __init__(self, program: Path, *, jailer: Path | None = None, cpu_template: str = "") -> None:
@@ -61,6 +64,7 @@ class Firecracker:
             accelerator=host.accelerator(),
             cpu=_cpu_name(self._template),
             cpu_features=host.cpu_features() if self._template is None else "",
+            architecture=HOST,
         )
 
     @classmethod
@@ -86,7 +90,7 @@ class Firecracker:
             raise LimitExceeded(f"Firecracker gives a guest at most {MAX_CPUS} CPUs", hint="ask for fewer")
         size = {"vcpu_count": spec.cpus, "mem_size_mib": spec.memory_mb, "track_dirty_pages": True}
         named = {"cpu_template": self._template} if isinstance(self._template, str) else {}
-        arguments = f"{KERNEL_ARGUMENTS} aenv.transport={self.transport} {spec.kernel_arguments}".strip()
+        arguments = f"{_ARGUMENTS} aenv.transport={self.transport} {spec.kernel_arguments}".strip()
         source = {"kernel_image_path": "kernel", "initrd_path": "initramfs", "boot_args": arguments}
         requests: list[Request] = [("PUT", "/machine-config", size | named)]
         if isinstance(self._template, dict):
@@ -227,4 +231,4 @@ def _cpu_name(template: str | dict[str, object] | None) -> str:
         return host.cpu_identity()
     if isinstance(template, dict):
         template = hashlib.sha256(json.dumps(template, sort_keys=True).encode()).hexdigest()[:12]
-    return f"{host.cpu_info().get('vendor_id')} template {template}"
+    return f"{host.cpu_vendor()} template {template}"

@@ -6,12 +6,13 @@ import tarfile
 import time
 from pathlib import Path
 
+from aenv_cli.architectures import HOST
 from aenv_cli.errors import CorruptData, LimitExceeded, RemoteError
 from aenv_cli.runtime.boot.packages import at_hand, cached
 
 VERSION = "v1.16.1"
-ARCHIVE = f"firecracker-{VERSION}-x86_64.tgz"
-SHA256 = "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6"
+ARCHIVE = f"firecracker-{VERSION}-{HOST.traits.machine}.tgz"
+SHA256 = HOST.traits.firecracker_sha256
 RELEASES_URL = "https://github.com/firecracker-microvm/firecracker/releases/download"
 MAX_ARCHIVE_BYTES = 128 << 20
 _FOLDER = f"firecracker-{VERSION}"
@@ -35,7 +36,7 @@ def download_release(releases_url: str = "") -> Path:
         with tarfile.open(fileobj=io.BytesIO(data)) as archive:
             members = {Path(member.name).name: member for member in archive if member.isfile()}
             for name in ("firecracker", "jailer"):
-                member = members.get(f"{name}-{VERSION}-x86_64")
+                member = members.get(f"{name}-{VERSION}-{HOST.traits.machine}")
                 if not member or not (content := archive.extractfile(member)):
                     raise CorruptData(f"{ARCHIVE} holds no {name}", hint=_HINT)
                 (folder / name).write_bytes(content.read())

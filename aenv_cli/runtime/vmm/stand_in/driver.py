@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Literal
 
+from aenv_cli.architectures import HOST, Architecture
 from aenv_cli.errors import AenvError
 from aenv_cli.observers import Observers
 from aenv_cli.overlaybd import LayerWriter
@@ -24,10 +25,20 @@ _CONTROL_SECONDS = 180
 
 
 class StandIn:
-    platform = Platform(vmm="stand-in", version="1", state_format="1", accelerator="none", cpu="none")
     programs = (Path(sys.executable),)
     transport: Literal["serial"] = "serial"
+    early_console = ""
     needs_tap = False
+
+    def __init__(self, architecture: Architecture = HOST) -> None:
+        self.platform = Platform(
+            vmm="stand-in",
+            version="1",
+            state_format="1",
+            accelerator="none",
+            cpu="none",
+            architecture=architecture,
+        )
 
     async def boot(self, spec: MachineSpec, image: BootImage) -> "StandInMachine":
         machine, load = await self.prepare(spec, Path("/dev/zero"))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from fastapi import Request, Response
 
-from aenv_cli.dockerfile.outline import check_platform
+from aenv_cli.architectures import parse_platform
 from aenv_cli.errors import Conflict, InvalidInput
 from aenv_cli.runtime.network import EgressRules
 from aenv_cli.runtime.records import SandboxOptions, long_id
@@ -59,11 +59,11 @@ async def create(
     # Before the image, whose absence makes a client pull it.
     options.check(body.model_extra, options.CONFIG, "Config")
     options.check(host.model_extra, options.HOST_CONFIG, "HostConfig")
-    check_platform(platform or "linux")
+    architecture = parse_platform(platform)
     if not body.image:
         raise InvalidInput("config cannot be empty in order to create a container")
     network, membership = network_for(node, body)
-    image = await node.images.resolve(body.image, access_for(request))
+    image = await node.images.to_run(body.image, access_for(request), architecture)
     image_config = config_of(image.config)
     config = merged(body, Config.model_validate(image_config))
 

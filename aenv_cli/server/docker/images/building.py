@@ -6,12 +6,13 @@ from typing import Annotated
 from fastapi import Query, Request, Response
 from pydantic import TypeAdapter, ValidationError
 
-from aenv_cli.dockerfile.outline import check_platform
+from aenv_cli.architectures import parse_platform
 from aenv_cli.errors import InvalidInput, Unsupported
 from aenv_cli.runtime.build import LogLine
 from aenv_cli.runtime.build.log import BuildLog
 from aenv_cli.runtime.build.uploads import UPLOAD_LIMIT
 from aenv_cli.runtime.images import ContextPlan, tag_of
+from aenv_cli.runtime.templates import Shape
 from aenv_cli.server.context import NodeDep, limited
 from aenv_cli.server.docker.errors import message_of
 from aenv_cli.server.docker.images.logins import access_of_build
@@ -74,7 +75,6 @@ def _refuse_options(request: Request) -> None:
             raise Unsupported(f"a build with {option} ({parameter}) is not supported")
     if (network := given.get("networkmode", "")) not in ("", "default", "bridge", "none"):
         raise Unsupported(f"a build with --network {network} is not supported", hint="give default or none")
-    check_platform(given.get("platform") or "linux")
 
 
 @router.post("/build")
@@ -85,6 +85,7 @@ async def build(
     dockerfile: Annotated[list[str], Query(default_factory=list)],
     target: str = "",
     networkmode: str = "",
+    platform: str = "",
     nocache: Flag = False,
     pull: Flag = False,
     q: Flag = False,
@@ -99,6 +100,7 @@ async def build(
         force=nocache,
         pull=pull,
         online=networkmode != "none",
+        shape=Shape(architecture=parse_platform(platform)),
     )
     tags, access = list(dict.fromkeys(map(tag_of, filter(None, t)))), access_of_build(request)
     context = limited(request, UPLOAD_LIMIT).stream()

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from fastapi import Query, Request, Response
 
-from aenv_cli.dockerfile.outline import check_platform
+from aenv_cli.architectures import Architecture, parse_platform
 from aenv_cli.errors import AenvError, InvalidInput, NotFound, Unsupported
 from aenv_cli.registry.authorizer import Denied
 from aenv_cli.registry.images import read_platforms
@@ -43,9 +43,9 @@ async def create(
     message: str = "",
     platform: str = "",
 ) -> Response:
-    check_platform(platform or "linux")
+    architecture = parse_platform(platform)
     if image:
-        return _pull(node, request, joined(image, tag))
+        return _pull(node, request, joined(image, tag), architecture)
     if not source:
         raise InvalidInput("fromImage or fromSrc is required")
     if source != "-":
@@ -54,12 +54,13 @@ async def create(
     archive, notes = limited(request, ARCHIVE_LIMIT).stream(), {"comment": message or "Imported from -"}
 
     async def work(out: Output) -> None:
-        await out.json({"status": (await node.image_factory.import_files(archive, config, tags, notes)).id})
+        imported = await node.image_factory.import_files(archive, config, tags, notes, architecture)
+        await out.json({"status": imported.id})
 
     return Streamed(work)
 
 
-def _pull(node: Node, request: Request, name: str) -> Response:
+def _pull(node: Node, request: Request, name: str, architecture: Architecture | None) -> Response:
     wanted = parse_image(name)
     if not split_tag(name)[1]:
         raise Unsupported("a pull of all of a repository's tags is not supported", hint="name a tag")
@@ -68,7 +69,9 @@ def _pull(node: Node, request: Request, name: str) -> Response:
     async def work(out: Output) -> None:
         messages, before = Messages(out), node.images.look_up(wanted.familiar)
         with _in_dockers_words(wanted):
-            image = await messages.during(node.image_factory.pull(name, access, messages.progress))
+            image = await messages.during(
+                node.image_factory.pull(name, access, messages.progress, architecture)
+            )
         outcome = "Image is up to date" if before and before.id == image.id else "Downloaded newer image"
         await out.json({"status": f"Digest: {image.snapshot.manifest.image_digest}"})
         await out.json({"status": f"Status: {outcome} for {wanted.familiar}"})

@@ -49,7 +49,7 @@ def details_of(images: Images, image: Image) -> Json:
         "DockerVersion": "",
         "Author": manifest.labels.get("author", ""),
         "Config": config_of(image.config),
-        "Architecture": "amd64",
+        "Architecture": manifest.architecture,
         "Os": "linux",
         "Size": images.size(image),
         "GraphDriver": {"Name": "overlaybd", "Data": {}},
