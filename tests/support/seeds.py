@@ -18,10 +18,12 @@ from functools import cache
 from pathlib import Path
 
 import aenv_cli
+from aenv_cli.architectures import HOST, Architecture, default_architecture
 from aenv_cli.config import Home, Settings
 from aenv_cli.runtime.boot import find_kernel, prepare_boot_image
 from aenv_cli.runtime.boot.packages import cached
 from aenv_cli.runtime.vmm import choose_vmm
+from aenv_cli.runtime.vmm.choice import find_emulator
 from aenv_cli.runtime.vmm.host import boot_id
 from tests.support import kernels
 from tests.support.fork_servers import SITE
@@ -31,7 +33,7 @@ _SOURCES = ("bin/*", "config.py", "overlaybd/**/*.py", "registry/**/*.py", "runt
 # The settings that a template depends on. No other reaches the node that boots it.
 _SETTINGS = (
     *("vmm", "accelerator", "firecracker", "kernel", "pvm_firecracker", "pvm_kernel"),
-    *("cpu_template", "cpu_model", "cpus", "memory_mb", "disk_mb"),
+    *("cpu_template", "cpu_model", "cpus", "memory_mb", "disk_mb", "platform", "foreign_kernel"),
 )
 _UNUSED_SECONDS = 3600
 
@@ -54,13 +56,17 @@ def seed_home(root: Path, template: str, env: Mapping[str, str] | None = None) -
 def quick_boots(env: Mapping[str, str] | None = None) -> dict[str, str]:
     """Return what to add to a node's `env` so that it restores a booted kernel, as kernels.py explains."""
     settings = Settings.load(Home.at(Path(os.devnull)), {**os.environ, **(env or {})})
-    choice = _wait_for(choose_vmm(settings))
-    if choice.vmm.platform.accelerator != "emulation":
+    if (architecture := default_architecture(settings.platform)) == HOST:
+        choice = _wait_for(choose_vmm(settings))
+        vmm, kernel = choice.vmm, choice.kernel
+    else:
+        vmm, kernel = find_emulator(settings, architecture), settings.foreign_kernel
+    if vmm.platform.accelerator != "emulation":
         return {}
-    image = prepare_boot_image(find_kernel(choice.kernel), choice.vmm.transport)
-    shape = (choice.vmm, image, settings.memory_mb, [(settings.disk_mb << 20, False)])
+    image = prepare_boot_image(find_kernel(kernel, architecture), vmm.transport)
+    shape = (vmm, image, settings.memory_mb, [(settings.disk_mb << 20, False)])
     saved = _made_once(
-        (choice.vmm.platform, *shape[1:]),
+        (vmm.platform, *shape[1:]),
         settings,
         lambda folder: _wait_for(kernels.save_kernel(folder, *shape)),
     )
@@ -94,7 +100,8 @@ def _digest_of_sources() -> str:
 
 
 def _programs(settings: Settings) -> list[tuple[str, int]]:
-    names = ("qemu-system-x86_64", "firecracker", settings.firecracker, settings.pvm_firecracker)
+    emulators = (one.traits.qemu.program for one in Architecture)
+    names = (*emulators, "firecracker", settings.firecracker, settings.pvm_firecracker)
     paths = [find_kernel(settings.kernel).image, *filter(None, map(shutil.which, names))]
     return [(str(path), os.stat(path).st_mtime_ns) for path in paths]
 
