@@ -113,6 +113,8 @@ class Frozen(Record):
     prefetch: Prefetch | None = None
     # What the guest's DNS caches may hold, so that egress rules by domain let those addresses through.
     learnt_addresses: dict[str, tuple[str, ...]] = {}
+    # The guest's addresses on private networks. A restore elsewhere must take them away.
+    private_addresses: tuple[str, ...] = ()
 
 
 class Origin(Record):

@@ -20,6 +20,7 @@ from aenv_cli.runtime.records import new_id
 from aenv_cli.runtime.sandbox.activity import Activity
 from aenv_cli.runtime.sandbox.adoption import Adoption
 from aenv_cli.runtime.sandbox.crashes import Crashes
+from aenv_cli.runtime.sandbox.members import Members
 from aenv_cli.runtime.sandbox.records import SandboxRecords
 from aenv_cli.runtime.sandbox.supervisor import Supervisor
 from aenv_cli.runtime.snapshot.durability import Durability
@@ -48,6 +49,7 @@ class Core:
         self.records = SandboxRecords(catalog, self.snapshots, self.durability, self.history, self.events)
         self.activity = Activity(self.records)
         self.running = RunningMachines()
+        self.members = Members(self.records, self.running)
         self.launcher = Launcher(self.running)
         crashes = Crashes(layers, self.records, self.snapshots, self.durability, self.running)
         adoption = Adoption(layers, self.records, self.snapshots, self.durability, self.running, crashes)

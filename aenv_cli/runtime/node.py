@@ -12,7 +12,6 @@ from aenv_cli.runtime.build import Builds, Supplies, Uploads
 from aenv_cli.runtime.build.tags import Tags
 from aenv_cli.runtime.commands import Commands
 from aenv_cli.runtime.containers import Containers, Followers, Logs, MainLauncher, Starts, Stopper, Waiting
-from aenv_cli.runtime.containers.networks import NamedNetworks
 from aenv_cli.runtime.coordinator import Coordinator, Standalone
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.grading import Grading
@@ -23,6 +22,9 @@ from aenv_cli.runtime.maintenance.expiry import SnapshotExpiry
 from aenv_cli.runtime.maintenance.fsck import Fsck
 from aenv_cli.runtime.maintenance.upgrade import leave_overwritten_storage
 from aenv_cli.runtime.maintenance.usage import DiskUsage
+from aenv_cli.runtime.private_networks import Networks
+from aenv_cli.runtime.private_networks.directory import CatalogDirectory
+from aenv_cli.runtime.private_networks.upkeep import Upkeep
 from aenv_cli.runtime.records import new_id
 from aenv_cli.runtime.sandbox.connections import PortConnections
 from aenv_cli.runtime.sandbox.diffs import Diffs
@@ -61,10 +63,18 @@ class Node:
         logs = Logs(core.home.output, core.settings.log_limit_mb << 20, records, snapshots)
         main_launcher = MainLauncher(records, logs)
         saver = Saver(records, snapshots, running, supervisor, main_launcher)
-        idle = IdleWatch(records, running, core.activity, saver)
+        idle = IdleWatch(records, running, core.activity, saver, core.members)
         memory = MemoryBudget(core.settings, running, core.activity, idle)
         starter = Starter(
-            records, snapshots, running, supervisor, core.launcher, memory, coordinator, main_launcher
+            records,
+            snapshots,
+            running,
+            supervisor,
+            core.launcher,
+            memory,
+            coordinator,
+            main_launcher,
+            core.members,
         )
         timeouts = Timeouts(records, supervisor, saver, coordinator)
         self.sandboxes = Sandboxes(
@@ -116,7 +126,7 @@ class Node:
         )
 
         in_cluster = bool(coordinator.member_id)
-        self.networks = NamedNetworks(catalog, in_cluster=in_cluster)
+        self.networks = Networks(core, self.sandboxes, CatalogDirectory(catalog, records))
         # In a cluster every checkpoint is in the store, and its chain would grow for ever.
         compactor = Compactor(
             catalog, core.layers, core.durability, running, transfers.remotes, skips_stored=not in_cluster
@@ -135,6 +145,7 @@ class Node:
             timeouts,
             retention,
             idle,
+            Upkeep(core, self.sandboxes),
             reclaimer,
             compactor,
             eviction,

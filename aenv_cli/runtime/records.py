@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
+from ipaddress import IPv4Interface
 from typing import Literal, get_args
 
 from pydantic import ConfigDict, Field, JsonValue
@@ -139,8 +140,20 @@ class Mount(Record):
         return self.model_copy(update=changes)
 
 
+class Membership(Record):
+    """A sandbox's place in a private network."""
+
+    network_id: str
+    network_name: str
+    address: IPv4Interface
+    internal: bool = False
+    aliases: tuple[str, ...] = ()
+    # In a copy of a network, the name by which its peers knew it in the original.
+    former_name: str = ""
+
+
 class SandboxOptions(Record):
-    """What a caller chooses about a sandbox. Its forks inherit all but the name and the ports."""
+    """What a caller chooses about a sandbox. Its forks inherit all but the name, ports and networks."""
 
     name: str = ""
     # Seconds; 0 is never.
@@ -155,6 +168,7 @@ class SandboxOptions(Record):
     env: dict[str, str] = {}
     egress: EgressRules = EgressRules()
     ports: tuple[PublishedPort, ...] = ()
+    networks: tuple[Membership, ...] = ()
     mounts: tuple[Mount, ...] = ()
     # Whether envd, and the other ports, demand a token.
     secure: bool = False
@@ -167,9 +181,33 @@ class SandboxOptions(Record):
     # Settings that only the API's own layer acts on.
     extra: dict[str, JsonValue] = {}
 
+    @property
+    def network_ids(self) -> set[str]:
+        return {one.network_id for one in self.networks}
+
+    def membership(self, network_id: str) -> Membership | None:
+        return next((one for one in self.networks if one.network_id == network_id), None)
+
+    @property
+    def is_internal(self) -> bool:
+        """Whether it is on private networks of which none has a way out."""
+        return bool(self.networks) and all(one.internal for one in self.networks)
+
+    @property
+    def egress_in_force(self) -> EgressRules:
+        return EgressRules.parse(internet=False) if self.is_internal else self.egress
+
+    def without_networks(self) -> "SandboxOptions":
+        """Leaving an internal network opens no way out."""
+        return (
+            self.model_copy(update={"networks": (), "egress": self.egress_in_force})
+            if self.networks
+            else self
+        )
+
     def for_fork(self, timeout: int | None) -> "SandboxOptions":
         timeout = self.timeout if timeout is None else timeout
-        return self.model_copy(update={"name": "", "ports": (), "timeout": timeout})
+        return self.without_networks().model_copy(update={"name": "", "ports": (), "timeout": timeout})
 
 
 class HealthCheck(Record):

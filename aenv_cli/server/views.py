@@ -181,7 +181,7 @@ def listed_of(sandbox: Sandbox, *, show_crashed: bool = False) -> Listed:
 
 def _network_of(options: SandboxOptions) -> JsonValue:
     """The settings as the caller spelt them, with the rules that it inherited if it gave none."""
-    given, rules = options.extra.get("network"), options.egress
+    given, rules = options.extra.get("network"), options.egress_in_force
     settings = given if isinstance(given, dict) else {}
     has_rules = "allowOut" in settings or "denyOut" in settings
     if has_rules or options.extra.get("allowInternetAccess") is not None or not (rules.allow or rules.deny):

@@ -23,12 +23,12 @@ from aenv_cli.registry.manifest import Frozen, ImageConfig, LayerChain, Manifest
 from aenv_cli.registry.remote import Remotes
 from aenv_cli.registry.stores import push_snapshot
 from aenv_cli.runtime.containers.log import Cursor, Log
-from aenv_cli.runtime.containers.networks import NamedNetwork, NamedNetworks
 from aenv_cli.runtime.containers.saved import with_main
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.history import Removal
 from aenv_cli.runtime.history.models import Step
 from aenv_cli.runtime.network import EgressRules
+from aenv_cli.runtime.private_networks import PrivateNetwork
 from aenv_cli.runtime.records import MainProcess, MainSpec, Sandbox, SandboxOptions, Snapshot, new_id, now
 from aenv_cli.runtime.snapshot.service import derive
 from aenv_cli.runtime.storage import open_chain
@@ -107,8 +107,8 @@ def _add_container(core: Core, base: Manifest, size: dict) -> None:
     step = Step(number=1, command_id="c1", command="false", started_at=now(), status=1, cause="exited")
     core.history.put(sandbox_id, step)
     core.history.add_removal(Removal(sandbox_id=new_id(), name="gone", time=now(), cause="expired"))
-    network = NamedNetwork(id="0" * 64, name="project", created_at=now(), internal=True)
-    NamedNetworks(core.catalog, in_cluster=False).add(network)
+    network = PrivateNetwork(id="0" * 64, name="project", created_at=now(), internal=True)
+    core.catalog.set_meta(f"network:{network.key}", network.model_dump_json())
 
 
 def _leave_writable_layer(home: Home, disk: LayerChain) -> None:

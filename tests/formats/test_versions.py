@@ -14,11 +14,11 @@ from aenv_cli.errors import Incompatible
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.convert import diff_disks
 from aenv_cli.runtime.containers.log import Log
-from aenv_cli.runtime.containers.networks import NamedNetworks
 from aenv_cli.runtime.containers.saved import saved_in
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.maintenance.fsck import Fsck
 from aenv_cli.runtime.network import EgressRules
+from aenv_cli.runtime.private_networks.directory import CatalogDirectory
 from aenv_cli.runtime.storage import open_chain, recover_disks
 from tests.formats.make import archives_in, digests, unpack
 
@@ -75,7 +75,7 @@ def test_earlier_container_opens_with_its_logs_and_its_history(archive, tmp_path
         assert (stopped.labels, stopped.origin.disk) == ({"run": "2"}, stopped.disk)
         assert [(step.command, step.status) for step in core.history.steps(job.id)] == [("false", 1)]
         assert core.history.removal("gone").cause == "expired"
-        (network,) = NamedNetworks(core.catalog, in_cluster=False).all()
+        (network,) = await CatalogDirectory(core.catalog, core.records).all()
         assert (network.name, network.internal) == ("project", True)
 
     with_core(unpack(archive, tmp_path), inspect)

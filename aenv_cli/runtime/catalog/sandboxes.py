@@ -83,6 +83,9 @@ class SandboxTable:
     def with_ports(self) -> list[Sandbox]:
         return self._select("json_array_length(record, '$.options.ports')")
 
+    def with_networks(self) -> list[Sandbox]:
+        return self._select("json_array_length(record, '$.options.networks')")
+
     def based_on(self, snapshot_id: str) -> list[Sandbox]:
         return self._select("snapshot = ?1 OR salvage = ?1", snapshot_id)
 

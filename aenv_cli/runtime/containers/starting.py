@@ -40,6 +40,7 @@ class Starts:
         self._running = core.running
         self._supervisor = core.supervisor
         self._activity = core.activity
+        self._members = core.members
         self._starter = starter
         self._sandboxes = sandboxes
         self._ports = ports
@@ -75,8 +76,10 @@ class Starts:
             if ports:
                 sandbox = sandbox.but(options=sandbox.options.model_copy(update={"ports": ports}))
             if instance := self._running.get(sandbox.id):
-                self._stopper.unused_machines.discard(instance)
-                started = await self._launcher.spawn(sandbox, instance)
+                with self._members.starting(sandbox, instance.host):
+                    self._members.check_agents(sandbox, instance)
+                    self._stopper.unused_machines.discard(instance)
+                    started = await self._launcher.spawn(sandbox, instance)
                 return self._records.commit(
                     started.but(started_at=now(), end_at=deadline_in(timeout)), "started"
                 )

@@ -32,7 +32,7 @@ def _kind(before: Sandbox | None, after: Sandbox) -> str:
     if after.is_stopped or (before and before.is_stopped):  # Its main process has events of its own.
         return ""
     if before is None:
-        return "started" if after.machine else ""
+        return "started" if after.is_live else ""
     if after.machine and after.machine != before.machine:
         # A resume restores what the sandbox had, or a hidden form of that which boots.
         if before.machine or after.snapshot_id == after.parent_id != before.snapshot_id:

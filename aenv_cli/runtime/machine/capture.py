@@ -15,6 +15,7 @@ from aenv_cli.registry.manifest import Frozen, LayerChain, Manifest
 from aenv_cli.runtime.agent.memory import PageMap
 from aenv_cli.runtime.machine.free_space import check_room, check_room_to_flush
 from aenv_cli.runtime.machine.instance import Instance
+from aenv_cli.runtime.machine.moment import Moment
 from aenv_cli.runtime.machine.trimming import is_worth_trimming, trim
 from aenv_cli.runtime.records import new_id, now
 from aenv_cli.runtime.tasks import to_the_end
@@ -46,22 +47,29 @@ async def capture(
     sync: bool,
     memory: bool = True,
     go_on: bool = True,
+    moment: Moment | None = None,
 ) -> Manifest:
     """Take a snapshot and pass it to `commit`. If either fails, the guest goes on as it was.
 
-    Without `go_on` a success leaves the guest frozen, to be destroyed.
+    Without `go_on` a success leaves the guest frozen, to be destroyed. Other machines may share its `moment`.
     """
     pending = PendingCapture(instance, sync=sync, memory=memory)
+    together, results = moment or Moment(), list[Capture]()
+
+    def commit_result() -> Callable[[], None]:
+        results.append(result := pending.result())
+        commit(result)
+        return lambda: pending.committed(result)
 
     async def save() -> Manifest:
         async with instance.capturing:
             await pending.prepare()
+            await together.meet()
             async with pending.frozen(for_good=not go_on):
+                await together.meet()
                 await pending.save()
-                result = pending.result()
-                commit(result)
-                pending.committed(result)
-        return result.manifest
+                await together.commit(commit_result)
+        return results[0].manifest
 
     manifest = await instance.stores.run(save(), instance.hostname, is_capture=True)
     if go_on:
@@ -143,6 +151,7 @@ class PendingCapture:
             memory=LayerChain(size=below.size, layers=(*below.layers, layer)),
             device_state=state,
             learnt_addresses=instance.host.network.learnt(instance.name),
+            private_addresses=instance.private_addresses,
         )
 
     def _own_layers(self, memory: LayerChain) -> Iterator[Path]:

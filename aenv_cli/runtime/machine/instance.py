@@ -9,14 +9,14 @@ from string import ascii_lowercase
 
 from aenv_cli.errors import AenvError, GuestUnresponsive, NotFound
 from aenv_cli.registry.manifest import LayerChain, Manifest, Prefetch, Run
-from aenv_cli.runtime.agent import Agent, GuestNetwork, Identity, Mount
+from aenv_cli.runtime.agent import Agent, GuestNetwork, Identity, Mount, Op
 from aenv_cli.runtime.extension import Launch
 from aenv_cli.runtime.machine.merges import Merges
 from aenv_cli.runtime.machine.outages import StoreWatch
 from aenv_cli.runtime.machine.resources import MachineResources
 from aenv_cli.runtime.machine.services import HostServices
 from aenv_cli.runtime.machine.standby import Standby
-from aenv_cli.runtime.network import GATEWAY, GUEST_ADDRESS, GUEST_PREFIX, NAMESERVER, EgressRules
+from aenv_cli.runtime.network import GATEWAY, GUEST_ADDRESS, GUEST_PREFIX, NAMESERVER, EgressRules, Peering
 from aenv_cli.runtime.records import MachineRecord, new_id
 from aenv_cli.runtime.tasks import in_background
 from aenv_cli.runtime.vmm import Disk, Machine, Vmm, VmProcess, check_restorable
@@ -61,6 +61,10 @@ class Instance:
         self._hold(*manifest.chains)
         # The memory layers that the VMM has mapped.
         self.restored_layers = manifest.frozen.memory.layers if manifest.frozen else ()
+        self.peering = Peering()
+        # What the guest has been given of that, and whether its agent is too old to take it.
+        self.private_addresses = manifest.frozen.private_addresses if manifest.frozen else ()
+        self.lacks_private_addresses = False
         self._merges = Merges()
         self.ending: Ending | None = None
         self.stores = StoreWatch(self.storage, resources.attachments, host.urgency)
@@ -91,6 +95,7 @@ class Instance:
         recording: bool = False,
         standby: Standby | None = None,
         announced: Launch | None = None,
+        peering: Peering | None = None,
     ) -> "Instance":
         """Restore a snapshot, or boot it if it has no memory. Return once a command can run.
 
@@ -104,6 +109,7 @@ class Instance:
         while True:
             resources = standby.resources if standby else _resources_for(host, manifest, new_id())
             instance = cls(host, manifest, resources, hostname)
+            instance.peering = peering or instance.peering
             try:
                 if manifest.frozen:
                     check_restorable(label or manifest.id, manifest.frozen.platform, platform)
@@ -162,6 +168,7 @@ class Instance:
             else:
                 memory = self.storage.attach_memory(self._resources.memory_name, frozen.memory)
                 await asyncio.gather(self._attach_disks(), memory)
+            await self._link_to_peers()
             await standby.load(frozen.device_state)
         else:
             await self._start_vmm(egress, recording, announced)
@@ -173,6 +180,8 @@ class Instance:
         )
         try:
             await (self.agent() if frozen else self._set_up())
+            if self.private_addresses != tuple(map(str, self.peering.addresses)):
+                await self._give_private_addresses()
         except GuestUnresponsive as error:
             message = f"{error}: {last_words(self.folder)}"
             raise GuestUnresponsive(message, hint=error.hint, cause="start_failed") from None
@@ -180,6 +189,7 @@ class Instance:
     async def _start_vmm(self, egress: EgressRules, recording: bool, announced: Launch | None) -> None:
         host, resources, frozen = self.host, self._resources, self.manifest.frozen
         link = await resources.open(self.vmm, egress, frozen.learnt_addresses if frozen else None)
+        await self._link_to_peers()
         spec = resources.machine_spec(await self._attach_disks(), link)
         if announced:
             added = (
@@ -205,6 +215,24 @@ class Instance:
             Disk(await self.storage.attach_disk(name, chain, max_bytes=limit, read_only=read_only), read_only)
             for name, (chain, read_only) in zip(self._resources.disk_names, chains, strict=True)
         ]
+
+    async def join(self, peering: Peering) -> None:
+        """Put a running guest on exactly these private networks."""
+        self.peering = peering
+        await self.host.network.join(self.name, peering)
+        await self._give_private_addresses()
+
+    async def _link_to_peers(self) -> None:
+        """Before the guest runs, so that its first look-up of a peer's name is answered."""
+        if self.peering.endpoints:
+            await self.host.network.join(self.name, self.peering)
+
+    async def _give_private_addresses(self) -> None:
+        agent, addresses = await self.agent(), self.peering.addresses
+        self.lacks_private_addresses = not agent.supports(Op.PRIVATE_ADDRESSES)
+        if not self.lacks_private_addresses:
+            await agent.set_private_addresses(addresses, GATEWAY)
+            self.private_addresses = tuple(map(str, addresses))
 
     def _prefetch(self) -> None:
         manifest = self.manifest

@@ -14,7 +14,7 @@ from aenv_cli.runtime.machine.pool import Pools
 from aenv_cli.runtime.machine.running import RunningMachines
 from aenv_cli.runtime.machine.services import HostServices
 from aenv_cli.runtime.machine.standby import Standby, StandbySpec
-from aenv_cli.runtime.network import EgressRules
+from aenv_cli.runtime.network import EgressRules, Peering
 from aenv_cli.runtime.records import Sandbox, Snapshot
 from aenv_cli.runtime.tasks import in_background
 
@@ -36,19 +36,32 @@ class Launcher:
         running.on_empty.add(self._watch_for_quiet)
 
     async def launch(
-        self, host: HostServices, snapshot: Snapshot, sandbox: Sandbox, label: str, *, in_crowd: bool = False
+        self,
+        host: HostServices,
+        snapshot: Snapshot,
+        sandbox: Sandbox,
+        label: str,
+        *,
+        peering: Peering,
+        in_crowd: bool = False,
     ) -> Instance:
         """`in_crowd` is for a fork's children, which come all at once and must share their memory."""
-        hostname, egress = sandbox.hostname, sandbox.options.egress
+        hostname, egress = sandbox.hostname, sandbox.options.egress_in_force
         launch = partial(
-            Instance.launch, host, snapshot.manifest, hostname=hostname, egress=egress, label=label
+            Instance.launch,
+            host,
+            snapshot.manifest,
+            hostname=hostname,
+            egress=egress,
+            label=label,
+            peering=peering,
         )
         options = sandbox.options
         if options.extension_params:  # They may stand for a firewall, so a start without it would mislead.
             host.require_extension()
         if host.extension or options.boot_args:
             return await launch(announced=Launch(sandbox.id, options.extension_params, options.boot_args))
-        if instance := await self._take_ready(host, snapshot, hostname, egress):
+        if instance := await self._take_ready(host, snapshot, hostname, egress, peering):
             return instance
         specs = [] if in_crowd or not host.settings.standby_machines else self._specs_for(snapshot, sandbox)
         instance = await launch(standby=await self._take_standby(specs))
@@ -66,7 +79,9 @@ class Launcher:
             sharing = [True, False]  # A rollback often goes to a snapshot that nothing has restored yet.
         else:
             sharing = [True]
-        specs = (StandbySpec.of(snapshot.manifest, sandbox.options.egress, shared=one) for one in sharing)
+        specs = (
+            StandbySpec.of(snapshot.manifest, sandbox.options.egress_in_force, shared=one) for one in sharing
+        )
         return list(filter(None, specs))
 
     async def _take_standby(self, specs: list[StandbySpec]) -> Standby | None:
@@ -96,7 +111,7 @@ class Launcher:
         self._quiet = asyncio.get_running_loop().call_later(QUIET_SECONDS, check)
 
     async def _take_ready(
-        self, host: HostServices, snapshot: Snapshot, hostname: str, egress: EgressRules
+        self, host: HostServices, snapshot: Snapshot, hostname: str, egress: EgressRules, peering: Peering
     ) -> Instance | None:
         """Only templates have any: a snapshot's processes are a user's, and must not run unasked."""
         is_template = snapshot.kind in ("template", "cached") and snapshot.manifest.frozen
@@ -108,6 +123,8 @@ class Launcher:
             with suppress(AenvError):
                 if instance.storage.alive:
                     await instance.rename(hostname)
+                    if peering.endpoints:
+                        await instance.join(peering)
                     return instance
             await instance.destroy()
         return None

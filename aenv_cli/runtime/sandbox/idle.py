@@ -13,6 +13,7 @@ from aenv_cli.runtime.machine.instance import Instance
 from aenv_cli.runtime.machine.running import RunningMachines
 from aenv_cli.runtime.records import Sandbox
 from aenv_cli.runtime.sandbox.activity import Activity
+from aenv_cli.runtime.sandbox.members import Members
 from aenv_cli.runtime.sandbox.records import SandboxRecords
 from aenv_cli.runtime.sandbox.saving import Saver
 from aenv_cli.runtime.tasks import in_background
@@ -61,12 +62,18 @@ async def _has_work(instance: Instance) -> bool:
 
 class IdleWatch:
     def __init__(
-        self, records: SandboxRecords, running: RunningMachines, activity: Activity, saver: Saver
+        self,
+        records: SandboxRecords,
+        running: RunningMachines,
+        activity: Activity,
+        saver: Saver,
+        members: Members,
     ) -> None:
         self._records = records
         self._running = running
         self._activity = activity
         self._saver = saver
+        self._members = members
         self._watches: dict[str, asyncio.Task[object]] = {}
 
     def start(self) -> None:
@@ -94,7 +101,9 @@ class IdleWatch:
         """Watch a sandbox until nobody has used it for `seconds`, and pause it if it did nothing."""
 
         def is_unused() -> bool:
-            return self._activity.unused_for(sandbox_id) >= seconds
+            # A peer's packet would not wake it.
+            is_needed = self._members.has_live_peers(sandbox_id)
+            return self._activity.unused_for(sandbox_id) >= seconds and not is_needed
 
         window = max(_QUIET_WINDOW, seconds - self._activity.unused_for(sandbox_id))
         instance = self._running.get(sandbox_id)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
 
 from aenv_cli.observers import Observers
@@ -14,6 +15,9 @@ from aenv_cli.runtime.snapshot.durability import Durability
 from aenv_cli.runtime.snapshot.service import Snapshots
 
 log = logging.getLogger(__name__)
+
+# A record before and after a commit, with the commit's event and snapshot.
+_Change = tuple[Sandbox | None, Sandbox, str, Snapshot | None]
 
 
 class SandboxRecords:
@@ -33,6 +37,7 @@ class SandboxRecords:
         self._events = events
         # Told of each change once it is committed: the sandbox's ID, and its record or None if it is gone.
         self.on_change = Observers[[str, Sandbox | None]]()
+        self._unannounced: list[_Change] | None = None
 
     def get(self, sandbox_id: str) -> Sandbox | None:
         return self._table.get(sandbox_id)
@@ -73,6 +78,9 @@ class SandboxRecords:
     def with_ports(self) -> list[Sandbox]:
         return self._table.with_ports()
 
+    def with_networks(self) -> list[Sandbox]:
+        return self._table.with_networks()
+
     def events(self, sandbox_id: str) -> list[Event]:
         return self._table.events(sandbox_id)
 
@@ -82,11 +90,31 @@ class SandboxRecords:
     def commit(self, sandbox: Sandbox, event: str = "", adding: Snapshot | None = None) -> Sandbox:
         """Store a sandbox's record, together with the snapshot that it has just made."""
         before, sandbox = self._store(sandbox, event, adding)
+        if self._unannounced is None:
+            self._announce(before, sandbox, event, adding)
+        else:
+            self._unannounced.append((before, sandbox, event, adding))
+        return sandbox
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Make the block's commits one transaction, and tell of them at its end. The block must not await."""
+        changes = self._unannounced = []
+        try:
+            with self._catalog.transaction():
+                yield
+        finally:
+            self._unannounced = None
+        for change in changes:
+            self._announce(*change)
+
+    def _announce(
+        self, before: Sandbox | None, sandbox: Sandbox, event: str, adding: Snapshot | None
+    ) -> None:
         if adding and adding.kind == "snapshot":
             self._events.publish("snapshot", sandbox, snapshot=adding.label)
         publish_change(self._events, before, sandbox, event)
         self.on_change.notify(sandbox.id, sandbox)
-        return sandbox
 
     def move_in(self, sandbox: Sandbox, event: str) -> None:
         """Store the record of a sandbox that was another node's."""

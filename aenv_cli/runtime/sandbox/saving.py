@@ -5,6 +5,7 @@ from datetime import datetime
 
 from aenv_cli.runtime.machine.capture import Capture, capture
 from aenv_cli.runtime.machine.instance import Ending
+from aenv_cli.runtime.machine.moment import Moment
 from aenv_cli.runtime.machine.running import RunningMachines
 from aenv_cli.runtime.records import Sandbox, Snapshot, SnapshotKind, now
 from aenv_cli.runtime.sandbox.errors import not_running
@@ -35,10 +36,12 @@ class Saver:
         self._supervisor = supervisor
         self._main_processes = main_processes
 
-    async def pause(self, sandbox: Sandbox, event: str, *, memory: bool, sync: bool = False) -> None:
+    async def pause(
+        self, sandbox: Sandbox, event: str, *, memory: bool, sync: bool = False, moment: Moment | None = None
+    ) -> None:
         """Pause a live sandbox. Without `memory` only the disk is kept."""
         if sandbox.state == "running":
-            await self._pause_machine(sandbox, event, memory=memory, sync=sync)
+            await self._pause_machine(sandbox, event, memory=memory, sync=sync, moment=moment)
             return
         snapshot = self._snapshots.get(sandbox.snapshot_id)
         if not memory:
@@ -57,7 +60,9 @@ class Saver:
                 # Flushed, in case it is later asked to keep its disk alone.
                 await self._pause_machine(idle, event, memory=True, sync=True)
 
-    async def _pause_machine(self, sandbox: Sandbox, event: str, *, memory: bool, sync: bool) -> None:
+    async def _pause_machine(
+        self, sandbox: Sandbox, event: str, *, memory: bool, sync: bool, moment: Moment | None = None
+    ) -> None:
         # What a main process has left running ends with it.
         if not memory or sandbox.status == "exited":
             sandbox, memory, sync = sandbox.with_main_killed(_MEMORY_DROPPED), False, True
@@ -68,7 +73,9 @@ class Saver:
             self._records.commit(paused if sandbox.idle else paused.but(end_at=now()), event, snapshot)
 
         with step(f"pause sandbox {sandbox.id}"):
-            await capture(self._running[sandbox.id], commit, sync=sync, memory=memory, go_on=False)
+            await capture(
+                self._running[sandbox.id], commit, sync=sync, memory=memory, go_on=False, moment=moment
+            )
             await self._supervisor.retire(sandbox.id, Ending.STOPPED if sandbox.is_stopped else Ending.PAUSED)
 
     async def snapshot(
@@ -82,6 +89,7 @@ class Saver:
         labels: Mapping[str, str] | None = None,
         expires_at: datetime | None = None,
         as_parent: bool = True,
+        moment: Moment | None = None,
     ) -> Snapshot:
         """Capture a running sandbox, or copy what one that does not run has saved last.
 
@@ -108,7 +116,9 @@ class Saver:
             self._commit(sandbox.but(snapshot_id=snapshot.id) if memory else sandbox, snapshot, as_parent)
 
         with step(f"snapshot sandbox {sandbox.id}"):
-            manifest = await capture(self._running[sandbox.id], commit, sync=sync, memory=memory)
+            manifest = await capture(
+                self._running[sandbox.id], commit, sync=sync, memory=memory, moment=moment
+            )
         return self._snapshots.get(manifest.id)
 
     async def save_step(self, sandbox_id: str, name: str) -> None:
@@ -135,7 +145,7 @@ def _snapshot_of(
 ) -> Snapshot:
     manifest = saved.manifest.model_copy(update={"parent": sandbox.parent_id})
     if kind != "internal":  # The sandbox's own record has them for its resumes and forks.
-        manifest = with_options(manifest, sandbox.options)
+        manifest = with_options(manifest, sandbox.options.without_networks())
     return Snapshot(
         manifest=manifest,
         kind=kind,

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, nullcontext
 from datetime import datetime
 from pathlib import Path
 
-from aenv_cli.errors import AenvError, InvalidInput, LimitExceeded
+from aenv_cli.errors import AenvError, Conflict, InvalidInput, LimitExceeded
 from aenv_cli.runtime.coordinator import Coordinator
 from aenv_cli.runtime.machine.guest import Guest
 from aenv_cli.runtime.machine.instance import Instance
@@ -246,7 +246,9 @@ class Sandboxes:
                 hint=f"`aenv snapshot {sandbox.id}` saves it; start that snapshot with --cold",
             )
         last = self._snapshots.get(sandbox.newest_disk_id)
-        manifest = derive(with_options(last.manifest, sandbox.options), parent=sandbox.parent_id)
+        manifest = derive(
+            with_options(last.manifest, sandbox.options.without_networks()), parent=sandbox.parent_id
+        )
         return self._snapshots.add_transient(manifest, last.id)
 
     @uninterruptible
@@ -353,6 +355,11 @@ class Sandboxes:
     @uninterruptible
     async def set_egress(self, reference: str, rules: EgressRules) -> Sandbox:
         async with self._supervisor.locked(reference) as sandbox:
+            if sandbox.options.is_internal:
+                raise Conflict(
+                    f"cannot change the egress rules of sandbox {sandbox.id}: its networks are internal",
+                    hint="connect it to a network that has a way out",
+                )
             network = (await self._supervisor.services()).network
             network.check(rules)
             if sandbox.machine:

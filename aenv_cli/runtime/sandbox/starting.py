@@ -11,6 +11,7 @@ from aenv_cli.runtime.machine.running import RunningMachines
 from aenv_cli.runtime.records import Sandbox, Snapshot, now
 from aenv_cli.runtime.sandbox.deadlines import deadline_in
 from aenv_cli.runtime.sandbox.main_process import MainProcesses
+from aenv_cli.runtime.sandbox.members import Members
 from aenv_cli.runtime.sandbox.memory import MemoryBudget
 from aenv_cli.runtime.sandbox.records import SandboxRecords
 from aenv_cli.runtime.sandbox.supervisor import Supervisor
@@ -32,6 +33,7 @@ class Starter:
         memory: MemoryBudget,
         coordinator: Coordinator,
         main_processes: MainProcesses,
+        members: Members,
     ) -> None:
         self._records = records
         self._snapshots = snapshots
@@ -41,6 +43,7 @@ class Starter:
         self._memory = memory
         self._coordinator = coordinator
         self._main_processes = main_processes
+        self._members = members
         self.starts = Tally()
         self._closed = False
 
@@ -65,7 +68,12 @@ class Starter:
             raise NodeStopping("the node is stopping", hint="try again in a moment")
         with self.starts.counting(), self._snapshots.pinning(snapshot.id):
             memory = nullcontext() if sandbox.id in self._running else self._memory.reserving()
-            with step(f"start a machine for sandbox {sandbox.id}"):
+            member = (
+                self._members.starting(sandbox, await self._supervisor.services())
+                if main and sandbox.options.networks
+                else nullcontext()
+            )
+            with step(f"start a machine for sandbox {sandbox.id}"), member:
                 async with self._coordinator.admit(sandbox, snapshot), memory:
                     return await self._launch(sandbox, snapshot.id, event, label, timeout, main, in_crowd)
 
@@ -80,13 +88,17 @@ class Starter:
         in_crowd: bool,
     ) -> Sandbox:
         host = await self._supervisor.services()
-        host.network.check(sandbox.options.egress)
+        host.network.check(sandbox.options.egress_in_force)
         # Read only now, because its layers may have been compacted while we waited.
         snapshot = self._snapshots.get(snapshot_id)
         manifest = snapshot.manifest
-        instance = await self._launcher.launch(host, snapshot, sandbox, label, in_crowd=in_crowd)
+        instance = await self._launcher.launch(
+            host, snapshot, sandbox, label, peering=self._members.peering(sandbox), in_crowd=in_crowd
+        )
         former = self._running.get(sandbox.id)
         try:
+            if main:
+                self._members.check_agents(sandbox, instance)
             sandbox = await self._main_processes.launched(sandbox, instance, run=main)
             running = sandbox.but(
                 state="running",

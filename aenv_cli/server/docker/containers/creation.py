@@ -62,7 +62,7 @@ async def create(
     architecture = parse_platform(platform)
     if not body.image:
         raise InvalidInput("config cannot be empty in order to create a container")
-    network, membership = network_for(node, body)
+    network, membership = await network_for(node, body)
     image = await node.images.to_run(body.image, access_for(request), architecture)
     image_config = config_of(image.config)
     config = merged(body, Config.model_validate(image_config))

@@ -1,17 +1,19 @@
 """Which network a container is on. No container can reach another, so a named network takes one at a time."""
 
+import asyncio
 import hashlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from typing import Self
+from weakref import WeakValueDictionary
 
 from pydantic import JsonValue
 
 from aenv_cli.errors import Conflict, NotFound
 from aenv_cli.registry.manifest import Record
-from aenv_cli.runtime.containers.networks import NamedNetwork
 from aenv_cli.runtime.node import Node
+from aenv_cli.runtime.private_networks import PrivateNetwork
 from aenv_cli.runtime.records import Sandbox, long_id
 from aenv_cli.server.docker.containers import options
 from aenv_cli.server.docker.containers.lookup import container_name, is_up
@@ -19,6 +21,7 @@ from aenv_cli.server.docker.containers.request import Create
 
 # In a sandbox's options, which a snapshot does not keep: what starts from that is no member.
 _KEY = "dockerNetwork"
+_LOCKS = WeakValueDictionary[str, asyncio.Lock]()
 _ONE_MEMBER = "containers cannot reach each other; run the services in one container"
 _ENDPOINT = {
     "IPAMConfig": options.refused("--ip", "every container has the same address", unless=({},)),
@@ -29,9 +32,9 @@ _ENDPOINT = {
 }
 
 
-def _built_in(name: str, *, internal: bool) -> NamedNetwork:
+def _built_in(name: str, *, internal: bool) -> PrivateNetwork:
     identifier = hashlib.sha256(name.encode()).hexdigest()[:20]
-    return NamedNetwork(
+    return PrivateNetwork(
         id=identifier, name=name, created_at=datetime.fromtimestamp(0, UTC), internal=internal
     )
 
@@ -39,12 +42,12 @@ def _built_in(name: str, *, internal: bool) -> NamedNetwork:
 BRIDGE, NONE = _built_in("bridge", internal=False), _built_in("none", internal=True)
 
 
-def every_network(node: Node) -> list[NamedNetwork]:
-    return [BRIDGE, NONE, *node.networks.all()]
+async def every_network(node: Node) -> list[PrivateNetwork]:
+    return [BRIDGE, NONE, *await node.networks.all()]
 
 
-def find_network(node: Node, reference: str) -> NamedNetwork:
-    networks = [BRIDGE, NONE] if reference in (BRIDGE.name, NONE.name) else every_network(node)
+async def find_network(node: Node, reference: str) -> PrivateNetwork:
+    networks = [BRIDGE, NONE] if reference in (BRIDGE.name, NONE.name) else await every_network(node)
     found = [one for one in networks if one.name == reference]
     found = found or [one for one in networks if long_id(one.id).startswith(reference)]
     if len(found) != 1:
@@ -85,7 +88,7 @@ class Membership(Record):
         }
 
 
-def network_for(node: Node, body: Create) -> tuple[NamedNetwork, Membership]:
+async def network_for(node: Node, body: Create) -> tuple[PrivateNetwork, Membership]:
     mode, endpoints = body.host_config.network_mode, body.networking_config.endpoints_config
     if mode == "host" or mode.startswith("container:"):
         raise options.refusal(
@@ -93,7 +96,7 @@ def network_for(node: Node, body: Create) -> tuple[NamedNetwork, Membership]:
         )
     if body.network_disabled:
         return NONE, Membership(id=NONE.id, name=NONE.name)
-    asked = {one: find_network(node, one) for one in (mode, *endpoints) if one not in ("", "default")}
+    asked = {one: await find_network(node, one) for one in (mode, *endpoints) if one not in ("", "default")}
     network, *others = {one.id: one for one in asked.values()}.values() or [BRIDGE]
     if others:
         raise options.refusal(
@@ -121,7 +124,7 @@ async def joining_network(node: Node, container: Sandbox) -> AsyncIterator[None]
     if not network.is_named:
         yield
         return
-    async with node.networks.lock(network.name):
+    async with _LOCKS.setdefault(network.id, asyncio.Lock()):
         for other in members_of(node, network.id):
             if other.id != container.id:
                 raise Conflict(

@@ -3,9 +3,9 @@
 from fastapi import Response
 
 from aenv_cli.errors import Forbidden, NotFound, Unsupported
-from aenv_cli.runtime.containers.networks import NamedNetwork
 from aenv_cli.runtime.node import Node
-from aenv_cli.runtime.records import check_name, long_id, new_id, now
+from aenv_cli.runtime.private_networks import PrivateNetwork
+from aenv_cli.runtime.records import check_name, long_id
 from aenv_cli.server.context import NodeDep
 from aenv_cli.server.docker.containers import options
 from aenv_cli.server.docker.containers.listing import matching
@@ -37,11 +37,11 @@ class NewNetwork(Body):
     labels: dict[Text, Text] = {}
 
 
-def _driver(network: NamedNetwork) -> str:
+def _driver(network: PrivateNetwork) -> str:
     return "null" if network == NONE else "bridge"
 
 
-def _shown(network: NamedNetwork) -> dict[str, object]:
+def _shown(network: PrivateNetwork) -> dict[str, object]:
     return {
         "Name": network.name,
         "Id": long_id(network.id),
@@ -63,7 +63,7 @@ def _shown(network: NamedNetwork) -> dict[str, object]:
 async def list_networks(node: NodeDep, filters: FiltersDep) -> Response:
     filters.allow("driver", "id", "label", "name", "scope", "type")
 
-    def passes(network: NamedNetwork) -> bool:
+    def passes(network: PrivateNetwork) -> bool:
         return (
             filters.passes_labels(network.labels)
             and filters.passes("name", lambda pattern: matching(pattern)(network.name))
@@ -73,7 +73,7 @@ async def list_networks(node: NodeDep, filters: FiltersDep) -> Response:
             and filters.passes("type", ("builtin" if network in (BRIDGE, NONE) else "custom").__eq__)
         )
 
-    return json_response([_shown(network) for network in every_network(node) if passes(network)])
+    return json_response([_shown(network) for network in await every_network(node) if passes(network)])
 
 
 @router.post("/networks/create")
@@ -82,10 +82,7 @@ async def create(body: NewNetwork, node: NodeDep) -> Response:
     check_name(body.name)
     if body.name in (BRIDGE.name, NONE.name, "host", "default"):
         raise Forbidden(f"operation is not permitted on predefined {body.name} network")
-    network = NamedNetwork(
-        id=new_id(), name=body.name, created_at=now(), labels=body.labels, internal=body.internal
-    )
-    node.networks.add(network)
+    network = await node.networks.create(body.name, internal=body.internal, labels=body.labels)
     return json_response({"Id": long_id(network.id), "Warning": ""}, 201)
 
 
@@ -94,35 +91,35 @@ async def prune(node: NodeDep, filters: FiltersDep) -> Response:
     filters.allow("label", "label!", "until")
     edges = [edge for text in filters["until"] if (edge := parse_time(text))]
     unused = [
-        network.name
-        for network in node.networks.all()
+        network.label
+        for network in await node.networks.all()
         if filters.passes_labels(network.labels)
         and all(network.created_at < edge for edge in edges)
         and not members_of(node, network.id)
     ]
     for name in unused:
-        node.networks.remove(name)
+        await node.networks.remove(name)
     return json_response({"NetworksDeleted": unused or None})
 
 
-def _members(node: Node, network: NamedNetwork) -> dict[str, object]:
+def _members(node: Node, network: PrivateNetwork) -> dict[str, object]:
     return {long_id(one.id): {"Name": container_name(one)} for one in members_of(node, network.id)}
 
 
 @router.get("/networks/{reference}")
 async def inspect(reference: str, node: NodeDep) -> Response:
-    network = find_network(node, reference)
+    network = await find_network(node, reference)
     return json_response(_shown(network) | {"Containers": _members(node, network)})
 
 
 @router.delete("/networks/{reference}", status_code=204)
 async def remove(reference: str, node: NodeDep) -> None:
-    network = find_network(node, reference)
+    network = await find_network(node, reference)
     if network in (BRIDGE, NONE):
         raise Forbidden(f"{network.name} is a pre-defined network and cannot be removed")
     if _members(node, network):
         raise Forbidden(f"error while removing network: network {network.name} has active endpoints")
-    node.networks.remove(network.name)
+    await node.networks.remove(network.id)
 
 
 @router.get("/volumes")
