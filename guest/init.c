@@ -5,6 +5,7 @@
 #include <sys/reboot.h>
 #include <unistd.h>
 
+#include "blocking.h"
 #include "execute.h"
 #include "system.h"
 
@@ -57,11 +58,17 @@ void init_leave(void)
         must(setns(outer_namespace, CLONE_NEWPID), "return to the agent's PID namespace");
 }
 
+static void sync_all(void *unused)
+{
+    (void)unused;
+    sync();
+}
+
 void init_notice_exit(pid_t pid)
 {
     if (pid != init_pid)
         return;
     /* No process can run without it. A reboot ends the VMM under both drivers; a power-off does not. */
-    sync();
+    call_blocking(sync_all, NULL);
     reboot(RB_AUTOBOOT);
 }

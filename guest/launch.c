@@ -7,8 +7,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "blocking.h"
 #include "confine.h"
 #include "execute.h"
+#include "folders.h"
 #include "system.h"
 #include "users.h"
 
@@ -34,6 +36,9 @@ static struct failure become_command(const struct launch *launch, struct user *u
     }
     if (launch->terminal && ioctl(STDIN_FILENO, TIOCSCTTY, 0) < 0)
         return FAILURE(errno, "spawn");
+    /* A copy of a shared folder's device would keep this process waiting for one that has been dropped. */
+    if (folders)
+        syscall(SYS_close_range, STDERR_FILENO + 1, ~0u, 0);
     /* As root, like Docker: an image's WORKDIR need not be open to the user. */
     if (*launch->cwd && chdir(launch->cwd) < 0)
         return FAILURE(errno, "cwd");
@@ -60,7 +65,7 @@ __attribute__((naked, noinline, returns_twice)) static long vfork_with(struct cl
 #endif
 }
 
-struct failure launch_process(struct launch *launch)
+static struct failure launch_now(struct launch *launch)
 {
     struct user user;
     if (!user_resolve(launch->user, &user))
@@ -88,4 +93,22 @@ struct failure launch_process(struct launch *launch)
     launch->pid = pid;
     launch->inner_pid = inner_pid;
     return failure;
+}
+
+struct attempt {
+    struct launch *launch;
+    struct failure failure;
+};
+
+static void attempt_launch(void *argument)
+{
+    struct attempt *attempt = argument;
+    attempt->failure = launch_now(attempt->launch);
+}
+
+struct failure launch_process(struct launch *launch)
+{
+    struct attempt attempt = {launch, SUCCESS};
+    int error = call_blocking(attempt_launch, &attempt);
+    return error ? FAILURE(error, "spawn") : attempt.failure;
 }

@@ -21,11 +21,12 @@ static struct {
     uint64_t id; /* 0 when there is no session. */
     uint32_t origin, acknowledged, written, queued;
     uint32_t received, reported;
-    bool greeted, overflowed;
+    bool greeted, overflowed, has_folders;
     int64_t expires_ms; /* 0 while the host is there. */
 } session;
 
 static bool session_ended; /* Until link_receive has reported it. */
+static bool muted;
 static uint8_t operation_count;
 static struct welcome welcome;
 static size_t welcome_left;
@@ -74,12 +75,22 @@ void *link_next_payload(void)
     return ring_at(session.queued) + sizeof(struct header);
 }
 
+void link_mute(bool is_muted)
+{
+    muted = is_muted;
+}
+
+bool link_keeps_folders(void)
+{
+    return !session.id || session.has_folders;
+}
+
 void link_send(enum frame_type type, uint16_t detail, uint32_t channel, const void *payload, size_t size)
 {
     struct header header = {(uint32_t)size, channel, session.received, type, detail};
     size_t total = sizeof header + size + TRAILER_SIZE;
     session.overflowed |= unacknowledged() + total > RING_SIZE;
-    if (session.overflowed)
+    if (session.overflowed || muted)
         return;
     uint8_t *body = link_next_payload();
     memcpy(body - sizeof header, &header, sizeof header);
@@ -113,6 +124,7 @@ static uint8_t join_session(struct hello *hello)
             return WELCOME_NO_SESSION;
         end_session();
         session.id = hello->session;
+        session.has_folders = hello->flags & HELLO_FOLDERS;
     }
     if (hello->received - session.acknowledged > unacknowledged())
         return WELCOME_NO_SESSION;

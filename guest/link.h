@@ -19,6 +19,10 @@ void link_flush(void);
 int link_timeout_ms(void);
 
 void link_send(enum frame_type type, uint16_t detail, uint32_t channel, const void *payload, size_t size);
+/* Drops what is sent meanwhile, because it answers a session that has ended. */
+void link_mute(bool is_muted);
+/* False once a host has come that serves no shared folders. */
+bool link_keeps_folders(void);
 /* How much output may be sent now. Other frames have a reserve of their own. */
 size_t link_room(void);
 /* Where the next frame's payload goes. Output read straight into it is sent without a copy. */

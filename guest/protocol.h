@@ -33,8 +33,9 @@ struct identity {
     char hostname[72];
 };
 
-/* An agent ignores the flags that it does not know. */
-enum { HELLO_RESUME = 1, HELLO_IDENTITY = 2, HELLO_OPERATIONS = 4 };
+/* An agent ignores the flags that it does not know. A session without HELLO_FOLDERS will serve no shared
+ * folders, so the guest unmounts those that it has. */
+enum { HELLO_RESUME = 1, HELLO_IDENTITY = 2, HELLO_OPERATIONS = 4, HELLO_FOLDERS = 8 };
 
 /* The layouts of hello and welcome hold for every version: old agents live on in snapshots. */
 struct hello {
@@ -112,6 +113,21 @@ struct listed_command {
     uint32_t pid, exited;
     uint64_t started_ns, size, position;
     struct exit_report exit;
+};
+
+/* The channel of shared folders has no credit. Each request takes a slot, which its frames and those of its
+ * answer name in their detail. All frames of one but the last also have FOLDER_MORE there. */
+#define FOLDERS_OPERATION 46
+#define FOLDER_SLOTS 8
+#define FOLDER_MORE 0x8000
+#define FOLDER_MAX_WRITE (128u << 10)
+#define FOLDER_MAX_READ (1u << 20)
+#define FOLDER_REOPEN 1024 /* An opcode beside FUSE's. */
+
+/* Two paths follow, and then FUSE's arguments. The answer is an errno, and FUSE's answer. */
+struct folder_request {
+    uint64_t serial, node;
+    uint32_t opcode, folder, uid, gid;
 };
 
 _Static_assert(sizeof(struct hello) == 176 && sizeof(struct welcome) == 24 && sizeof(struct header) == 16,

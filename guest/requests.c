@@ -5,6 +5,7 @@
 
 #include "cache.h"
 #include "confine.h"
+#include "folder_mounts.h"
 #include "job.h"
 #include "page_map.h"
 #include "port.h"
@@ -109,6 +110,7 @@ static const struct {
     [43] = {.task = cache_keep},                        /* KEEP_CACHE */
     [44] = {.task = cache_trim},                        /* TRIM_CACHE */
     [45] = {.direct = private_addresses},               /* PRIVATE_ADDRESSES */
+    [46] = {.direct = folders_mount},                   /* FOLDERS */
 };
 
 uint8_t requests_last_operation(void)

@@ -8,8 +8,17 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "blocking.h"
+
 #define PATH_SIZE (sizeof(struct scripts) + sizeof "/exports")
 #define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
+
+/* Empties a path that leads to no program. */
+static void check_program(void *path)
+{
+    if (access(path, X_OK) < 0)
+        *(char *)path = 0;
+}
 
 /* An interactive shell survives errors, and SIGINT takes it out of a loop of builtins, state intact. */
 const char **scripts_choose_shell(struct scripts *scripts)
@@ -21,7 +30,7 @@ const char **scripts_choose_shell(struct scripts *scripts)
     for (size_t i = 0; i < 2 * COUNT(FOLDERS); i++) {
         scripts->bash = i < COUNT(FOLDERS);
         snprintf(path, sizeof path, "%s/%s", FOLDERS[i % COUNT(FOLDERS)], scripts->bash ? "bash" : "sh");
-        if (access(path, X_OK) == 0)
+        if (!call_blocking(check_program, path) && *path)
             return scripts->bash ? bash : sh;
     }
     return NULL;

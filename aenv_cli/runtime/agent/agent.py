@@ -3,7 +3,7 @@
 import asyncio
 import errno
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from ipaddress import IPv4Address, IPv4Interface
@@ -30,6 +30,7 @@ from aenv_cli.runtime.agent.errors import (
     guest_error,
 )
 from aenv_cli.runtime.agent.files import Files
+from aenv_cli.runtime.agent.folders import FolderChannel
 from aenv_cli.runtime.agent.handshake import Dial
 from aenv_cli.runtime.agent.link import Link
 from aenv_cli.runtime.agent.marks import ReadMarks
@@ -62,11 +63,16 @@ class Agent:
         self.shells = Shells(link)
 
     @classmethod
-    async def connect(cls, dial: Dial, *, timeout: float, identity: Identity | None = None) -> Self:
-        """Start a new session, which ends any earlier one. The refresh of `identity` rides on the hello."""
+    async def connect(
+        cls, dial: Dial, *, timeout: float, identity: Identity | None = None, has_folders: bool = False
+    ) -> Self:
+        """Start a new session, which ends any earlier one. The refresh of `identity` rides on the hello.
+
+        Without `has_folders` the guest unmounts its shared folders. With it, they wait for their channel.
+        """
         agent = cls(Link(dial))
         try:
-            waited = await agent._link.connect(timeout, identity)
+            waited = await agent._link.connect(timeout, identity, has_folders)
             if identity and waited > _MAX_CLOCK_LAG:
                 await agent.refresh(identity)
         except BaseException:
@@ -91,6 +97,9 @@ class Agent:
     def supports(self, op: Op) -> bool:
         """Whether this guest's agent has an operation. Asking for one that it lacks raises AgentTooOld."""
         return self._link.supports(op)
+
+    def folder_channel(self, on_request: Callable[[FolderChannel, int, bytes], None]) -> FolderChannel:
+        return FolderChannel(self._link, on_request)
 
     async def setup(
         self, *, drives: Sequence[Mount] = (), network: GuestNetwork | None, init: str = ""

@@ -28,9 +28,11 @@ class Hello(NamedTuple):
     resume: bool
     received: int
     identity: Identity | None = None
+    has_folders: bool = False
 
     def encode(self, nonce: bytes) -> bytes:
         flags = wire.HELLO_RESUME * self.resume | wire.HELLO_IDENTITY * (self.identity is not None)
+        flags |= wire.HELLO_FOLDERS * self.has_folders
         fields = (nonce, self.session, wire.VERSION, flags | wire.HELLO_OPERATIONS, self.received)
         identity = self.identity.encode() if self.identity else b""
         return wire.HELLO.pack(wire.HELLO_START, *fields, identity, wire.HELLO_END)

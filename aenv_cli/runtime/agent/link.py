@@ -86,9 +86,10 @@ class Link:
             # A new one each time: raising one instance again and again would grow its traceback.
             raise GuestUnresponsive(self._failure.message, hint=self._failure.hint)
 
-    async def connect(self, timeout: float, identity: Identity | None) -> float:
+    async def connect(self, timeout: float, identity: Identity | None, has_folders: bool = False) -> float:
         """Start the session, and return how long the identity may have lain unread."""
-        welcome = await shake_hands(self._dial, Hello(self._session, False, 0, identity), timeout)
+        hello = Hello(self._session, False, 0, identity, has_folders)
+        welcome = await shake_hands(self._dial, hello, timeout)
         self._adopt(welcome)
         self.check()
         return welcome.seconds_waited

@@ -23,7 +23,7 @@ TRAILER = b"\xf1\xe2\xd3\xb4"
 
 IDENTITY = struct.Struct("<Q32s72s")
 HELLO = struct.Struct(f"<16s16sQHHI{IDENTITY.size}s16s")
-HELLO_RESUME, HELLO_IDENTITY, HELLO_OPERATIONS = 1, 2, 4
+HELLO_RESUME, HELLO_IDENTITY, HELLO_OPERATIONS, HELLO_FOLDERS = 1, 2, 4, 8
 # What follows the nonce in a welcome: version, status, the agent's last operation, bytes received.
 WELCOME = struct.Struct("<HBBI")
 HEADER = struct.Struct("<IIIHH")
@@ -103,6 +103,7 @@ class Op(IntEnum):
     KEEP_CACHE = 43
     TRIM_CACHE = 44
     PRIVATE_ADDRESSES = 45
+    FOLDERS = 46
 
 
 # The agents of aenv 0.1 have the operations up to this one, and leave that field of the welcome at 0.

@@ -1,0 +1,56 @@
+"""Answers one machine's requests. Calls block, and may come from several threads."""
+
+import errno
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+
+from aenv_cli.runtime.folders import fuse
+from aenv_cli.runtime.folders.files import Folder, failure
+from aenv_cli.runtime.folders.fuse import Request
+from aenv_cli.runtime.folders.handles import Handles
+from aenv_cli.runtime.folders.journal import read_journal
+from aenv_cli.runtime.folders.operations import CHANGES, QUESTIONS, Operation
+from aenv_cli.runtime.folders.shares import Share
+
+_MALFORMED = (struct.error, ValueError, OverflowError)
+
+
+class FileServer:
+    def __init__(self, shares: Sequence[Share], machine_folder: Path) -> None:
+        self._shares = shares
+        self._journal = read_journal(machine_folder)
+        self._handles = Handles()
+
+    def has_begun(self, slot: int, request: Request) -> bool:
+        """Whether this change was asked for before, of this node or of an earlier one."""
+        return self._journal[slot].serial == request.serial
+
+    def answer(self, slot: int, request: Request) -> bytes:
+        """Return an errno, and after a 0 what the guest's kernel expects."""
+        if request.opcode in CHANGES:
+            return self._journal[slot].once(request.serial, lambda: self._outcome(slot, request))
+        return self._outcome(slot, request)
+
+    def _outcome(self, slot: int, request: Request) -> bytes:
+        try:
+            return fuse.ERROR.pack(0) + self._run(slot, request)
+        except OSError as error:
+            return fuse.ERROR.pack(error.errno or errno.EIO)
+        except _MALFORMED:
+            return fuse.ERROR.pack(errno.EINVAL)
+
+    def _run(self, slot: int, request: Request) -> bytes:
+        if not (run := QUESTIONS.get(request.opcode) or CHANGES.get(request.opcode)):
+            raise failure(errno.ENOSYS)  # The guest's kernel then does without, or does it by itself.
+        if request.folder >= len(self._shares):
+            raise failure(errno.EINVAL)
+        share = self._shares[request.folder]
+        if request.opcode in CHANGES and not share.is_writable:
+            raise failure(errno.EROFS)
+        with Folder(share.source) as folder:
+            journal = self._journal[slot]
+            return run(Operation(request, folder, self._handles, journal, is_writable=share.is_writable))
+
+    def close(self) -> None:
+        self._handles.close()

@@ -1,0 +1,63 @@
+"""What a sandbox shares, and where."""
+
+import errno
+import hashlib
+import os
+import stat
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from aenv_cli.errors import InvalidInput, Unsupported
+from aenv_cli.runtime.agent.errors import describe
+from aenv_cli.runtime.agent.folders import FolderMount
+from aenv_cli.runtime.folders.files import Folder
+
+
+@dataclass(frozen=True)
+class Share:
+    # A folder or a file of the host. No part of the path is a symlink.
+    source: str
+    target: str
+    read_only: bool = False
+    # The guest keeps the mount as it is, but the host refuses every change.
+    sealed: bool = False
+
+    @property
+    def is_writable(self) -> bool:
+        return not (self.read_only or self.sealed)
+
+    def is_file(self) -> bool:
+        """Refuse a source that cannot be shared."""
+        action = f"cannot share {self.source} at {self.target}"
+        try:
+            with Folder(self.source) as folder:
+                mode = os.fstat(folder.top.fd).st_mode
+        except OSError as error:
+            if error.errno == errno.ENOSYS:
+                raise Unsupported(f"{action}: that needs Linux 5.6 or later on the host") from None
+            cause = (
+                "a symlink has taken its place" if error.errno == errno.ELOOP else describe(error.errno or 0)
+            )
+            raise InvalidInput(
+                f"{action}: {cause}", hint="it must be there whenever the sandbox runs"
+            ) from None
+        if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+            raise InvalidInput(
+                f"{action}: it is neither a folder nor a regular file",
+                hint="a socket, a FIFO or a device of the host cannot be used from a virtual machine",
+            )
+        return stat.S_ISREG(mode)
+
+
+def guest_mounts(shares: Sequence[Share], files: Sequence[bool]) -> list[FolderMount]:
+    """A key covers the mounts that its own lies in, since they take it along when they go."""
+
+    def key(share: Share) -> int:
+        around = (one for one in shares if f"{share.target}/".startswith(f"{one.target}/"))
+        text = ascii([(one.source, one.target, one.read_only) for one in around])
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+    return [
+        FolderMount(key(share), share.target, is_file, share.read_only)
+        for share, is_file in zip(shares, files, strict=True)
+    ]
