@@ -66,6 +66,32 @@ def export_layer(
     return f"sha256:{digest.hexdigest()}", size
 
 
+class PlainExport:
+    """What a layer's export for a store decompresses to, as a `BlobSource`, without writing it."""
+
+    def __init__(self, layer: Layer, parent_uuid: str = "") -> None:
+        chain, header = Chain([layer]), lsmt.Header.new(layer.uuid, parent_uuid, layer.virtual_size)
+        held = _merged(chain).without_zeros()
+        ends = lsmt.HEADER_SIZE + np.cumsum(held.lengths)
+        self._layer = layer
+        # From ranges of the export to positions in the layer.
+        self._data = Index.of(ends - held.lengths, ends, held.positions).coalesced()
+        self._ending_at = lsmt.HEADER_SIZE + int(held.lengths.sum())
+        self._header, self._ending = header.pack(), _ending(chain, header)
+        self.size = self._ending_at + len(self._ending)
+
+    def read_at(self, offset: int, length: int) -> bytes:
+        end = max(offset, min(offset + length, self.size))
+        view = memoryview(bytearray(end - offset))
+        for at, part in ((0, self._header), (self._ending_at, self._ending)):
+            if (start := max(offset, at)) < (stop := min(end, at + len(part))):
+                view[start - offset : stop - offset] = part[start - at : stop - at]
+        data = self._data.within(ints([offset]), ints([end]))
+        for start, stop, position in np.column_stack((data.starts, data.ends, data.positions)).tolist():
+            self._layer.read_data(position, view[start - offset : stop - offset])
+        return bytes(view)
+
+
 def _merged(chain: Chain) -> Index:
     return Index.stack([layer.index for layer in chain.layers]).within(ints([0]), ints([chain.size]))
 
@@ -74,9 +100,13 @@ def _compacted(chain: Chain, header: lsmt.Header) -> Iterator[Bytes]:
     yield header.pack()
     for _, view in chain.pieces():
         yield view
+    yield _ending(chain, header)
+
+
+def _ending(chain: Chain, header: lsmt.Header) -> bytes:
     merged = _merged(chain)
     zeroed = merged.positions == ZEROED
     stored = np.where(zeroed, 0, merged.lengths)
     positions = np.where(zeroed, ZEROED, lsmt.HEADER_SIZE + np.cumsum(stored) - stored)
     index = Index.of(merged.starts, merged.ends, positions)
-    yield lsmt.pack_ending(header, index, lsmt.HEADER_SIZE + int(stored.sum()))
+    return lsmt.pack_ending(header, index, lsmt.HEADER_SIZE + int(stored.sum()))

@@ -14,6 +14,7 @@ from typing import Literal
 
 from aenv_cli.files import write_atomically
 from aenv_cli.observers import Observers
+from aenv_cli.registry.block_hashes import BlockHashes
 from aenv_cli.registry.documents import parse
 from aenv_cli.registry.manifest import Record
 
@@ -26,6 +27,10 @@ class RemoteBlob(Record):
     location: str
     digest: str
     size: int
+    # With these, a cluster's nodes may take its blocks from each other.
+    hashes: BlockHashes | None = None
+    # The node that had the layer's own file when it last pushed it.
+    holder: str = ""
 
 
 def location_for(project: str, url: str) -> str:
@@ -85,6 +90,11 @@ class LayerStore:
     def add_copy(self, layer: str, blob: RemoteBlob) -> None:
         with self._lock:
             known = self.copies(layer)
+            if not blob.hashes:  # An older release leaves them out when it pushes the same blob again.
+                same = (
+                    copy for copy in known if (copy.location, copy.digest) == (blob.location, blob.digest)
+                )
+                blob = next((copy for copy in same if copy.hashes), blob)
             copies = (blob, *(copy for copy in known if copy.location != blob.location))
             if copies != known:
                 write_atomically(self._origin_path(layer), _Origin(copies=copies).model_dump_json().encode())

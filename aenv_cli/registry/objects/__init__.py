@@ -8,7 +8,8 @@ from typing import Protocol
 from aenv_cli.errors import LimitExceeded
 from aenv_cli.registry.access import Access
 
-BLOBS = "blobs/"
+BLOBS, TABLES = "blobs/", "hashes/"
+_TABLE = "table:"
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,14 @@ class ObjectStore(Protocol):
         """Remove an object if it is there."""
 
 
+def table_name(digest: str) -> str:
+    """Name a blob's table of hashes, for wherever a digest says what to read."""
+    return _TABLE + digest.removeprefix("sha256:")
+
+
 def blob_key(digest: str) -> str:
+    if digest.startswith(_TABLE):
+        return f"{TABLES}{digest.removeprefix(_TABLE)}.table"
     return f"{BLOBS}{digest.removeprefix('sha256:')}.zfile"
 
 

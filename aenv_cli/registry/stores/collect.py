@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from aenv_cli.errors import CorruptData, Incompatible, LimitExceeded
 from aenv_cli.registry.access import Access
-from aenv_cli.registry.objects import BLOBS, Entry, ObjectStore, open_store
+from aenv_cli.registry.objects import BLOBS, TABLES, Entry, ObjectStore, open_store
 from aenv_cli.registry.reference import parse_store
 from aenv_cli.registry.stores import layout
 from aenv_cli.registry.stores.claims import ABANDONED_SECONDS, Claims
@@ -18,6 +18,7 @@ from aenv_cli.registry.transfer import Transfer
 
 _FOLDERS = (
     BLOBS,
+    TABLES,
     layout.HINTS,
     layout.CLAIMS,
     layout.SNAPSHOTS,
@@ -27,6 +28,7 @@ _FOLDERS = (
 )
 # Only what aenv itself names is ever deleted, since a prefix or a folder may hold other things.
 _BLOB = re.compile(rf"{BLOBS}([0-9a-f]{{64}})\.zfile")
+_TABLE = re.compile(rf"{TABLES}([0-9a-f]{{64}})\.table")
 _HINT = re.compile(rf"{layout.HINTS}([0-9a-f-]{{36}})\.json")
 _BOOT = re.compile(rf"{layout.BOOTS}([0-9a-f-]{{36}})\.json")
 _REPLACED = re.compile(rf"{layout.REPLACED}[0-9a-f]{{32}}\.json")
@@ -83,6 +85,7 @@ def _collect(
     horizon = time.time() - ABANDONED_SECONDS
     leftovers = [entry for entry in entries if _LEFTOVER.fullmatch(entry.key) and entry.modified < horizon]
     blobs = {f"sha256:{match[1]}": entry for entry in entries if (match := _BLOB.fullmatch(entry.key))}
+    tables = {f"sha256:{match[1]}": entry for entry in entries if (match := _TABLE.fullmatch(entry.key))}
 
     def delete(entry: Entry) -> None:
         claims.check()
@@ -95,7 +98,7 @@ def _collect(
     layers, live = _reachable(store, transfer)
     # Roots before replacements: a push records what it replaces before it writes its root.
     due, released, recent = _replacements(store, transfer, replaced_before)
-    garbage = blobs.keys() - claimed - live - recent
+    garbage = (blobs.keys() | tables.keys()) - claimed - live - recent
     if only_replaced_but:
         garbage = (garbage & released) - only_replaced_but()
     if garbage and not dry_run:
@@ -107,7 +110,7 @@ def _collect(
     targets = transfer.map(lambda entry: _target(store, entry), hints)
     doomed = [entry for entry, digest in zip(hints, targets, strict=True) if digest not in kept]
     doomed += [entry for entry in entries if (match := _BOOT.fullmatch(entry.key)) and match[1] not in layers]
-    doomed += [blobs[digest] for digest in garbage]
+    doomed += [found[digest] for found in (blobs, tables) for digest in garbage & found.keys()]
     if not dry_run:
         transfer.map(delete, doomed)
         transfer.map(delete, due)  # Last, so that a collection which fails is tried again.

@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from aenv_cli.errors import LimitExceeded
+from aenv_cli.registry.block_hashes import BlockHashes
 from aenv_cli.registry.documents import MAX_DOCUMENT_BYTES, Model, parse
 from aenv_cli.registry.layers import RemoteBlob
 from aenv_cli.registry.manifest import LayerChain, LayerId, Manifest, Ranges, Record
@@ -20,9 +21,16 @@ MAX_SNAPSHOT_LAYERS = 10_000
 class Blob(Record):
     digest: Digest
     size: int = Field(gt=0, lt=2**63)
+    # As in `RemoteBlob`. An older release drops both.
+    hashes: BlockHashes | None = None
+    holder: str = ""
+
+    @classmethod
+    def of(cls, copy: RemoteBlob) -> Self:
+        return cls(digest=copy.digest, size=copy.size, hashes=copy.hashes, holder=copy.holder)
 
     def at(self, location: str) -> RemoteBlob:
-        return RemoteBlob(location=location, digest=self.digest, size=self.size)
+        return RemoteBlob(location=location, **dict(self))
 
 
 class Hint(Record):

@@ -32,17 +32,22 @@ def push_snapshot(
     remotes: Remotes,
     progress: Progress = no_progress,
     grace_seconds: float = 0,
+    holder: str = "",
 ) -> PushResult:
     """Store a snapshot under a name, replacing any that had it. On return it is durable there.
 
     With `grace_seconds` it also frees the blobs that such pushes replaced longer ago than that.
+    `holder` is this node, if its peers may ask it for the layers whose files it has.
     """
     target = parse_snapshot(dest, access)
     store = open_store(target.store, access)
     with Transfer(progress) as transfer:
         mover = LayerMover(lease, remotes, transfer, access.project)
         with uploading(store, manifest.layers, mover) as upload:
-            stored = layout.StoredSnapshot(manifest=manifest, blobs=upload.blobs)
+            blobs = dict(upload.blobs)
+            for layer in filter(mover.is_local, blobs) if holder else ():
+                blobs[layer] = blobs[layer].model_copy(update={"holder": holder})
+            stored = layout.StoredSnapshot(manifest=manifest, blobs=blobs)
             if grace_seconds:
                 note_replacement(store, target.name, stored)
             # The manifest goes last: another host may restore the moment it appears.

@@ -5,10 +5,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from aenv_cli.errors import CorruptData, LimitExceeded
+from aenv_cli.errors import CorruptData, LimitExceeded, Unsupported
+from aenv_cli.overlaybd import BlobSource, FileSource
+from aenv_cli.overlaybd.compaction import PlainExport
+from aenv_cli.overlaybd.layer import unwrap
+from aenv_cli.registry.block_hashes import hash_blob
 from aenv_cli.registry.mover import LayerMover
-from aenv_cli.registry.objects import ObjectStore, blob_key
+from aenv_cli.registry.objects import ObjectStore, blob_key, table_name
 from aenv_cli.registry.stores import layout
 from aenv_cli.registry.stores.claims import Claims
 from aenv_cli.registry.stores.layout import Blob
@@ -20,6 +25,13 @@ class PushResult:
     layers_uploaded: int
     layers_skipped: int
     bytes_uploaded: int
+
+
+class _StoredForm(NamedTuple):
+    blob: Blob
+    path: Path
+    # The same bytes decompressed, if they can be had without decompressing.
+    plain: BlobSource | None = None
 
 
 def has_blob(store: ObjectStore, blob: Blob) -> bool:
@@ -79,40 +91,53 @@ class Upload:
     def _known_blobs(self, layer: str) -> list[Blob]:
         blobs = []
         if copy := self._mover.copy_at(layer, self._store.location):
-            blobs.append(Blob(digest=copy.digest, size=copy.size))
+            blobs.append(Blob.of(copy))
         with suppress(CorruptData):
-            if (
-                hint := layout.read(self._store, layout.hint_key(layer), layout.Hint)
-            ) and hint.blob not in blobs:
-                blobs.append(hint.blob)
+            if hint := layout.read(self._store, layout.hint_key(layer), layout.Hint):
+                if not blobs or blobs[0].digest != hint.blob.digest:
+                    blobs.append(hint.blob)
+                elif not blobs[0].hashes:
+                    blobs = [hint.blob]
         return blobs
 
     def _send_one(self, layer: str) -> None:
         with ExitStack() as stack:
-            blob, path = self._stored_form(layer, stack)
-            while not self.claims.take({blob.digest}):
+            form = self._stored_form(layer, stack)
+            while not self.claims.take({form.blob.digest}):
                 # A collection may delete that blob at any time. The same layer under another digest is
                 # beyond its reach, and in a store nothing reads the parent's UUID.
-                blob, path = self._export(layer, stack, parent_uuid=str(uuid.uuid4()))
+                form = self._export(layer, stack, parent_uuid=str(uuid.uuid4()))
+            blob = self._with_hashes(form)
             is_new = not has_blob(self._store, blob)
             if is_new:
                 on_bytes = self._transfer.counter(short(layer), "uploading", blob.size)
-                self._store.upload(blob_key(blob.digest), path, on_bytes)
+                self._store.upload(blob_key(blob.digest), form.path, on_bytes)
                 self._sent.append(blob.size)
         layout.write(self._store, layout.hint_key(layer), layout.Hint(blob=blob))
         self._settle(layer, blob, "uploaded" if is_new else "already there")
 
-    def _stored_form(self, layer: str, stack: ExitStack) -> tuple[Blob, Path]:
+    def _with_hashes(self, form: _StoredForm) -> Blob:
+        """Send the blob's table. One that is damaged or in an unknown form gets no hashes."""
+        try:
+            with FileSource(form.path) as stored:
+                hashes, table = hash_blob(stored, form.plain or unwrap(stored), self._transfer.check)
+        except (CorruptData, Unsupported):
+            return form.blob
+        if table:
+            self._store.put(blob_key(table_name(form.blob.digest)), table)
+        return form.blob.model_copy(update={"hashes": hashes})
+
+    def _stored_form(self, layer: str, stack: ExitStack) -> _StoredForm:
         if self._mover.is_local(layer):
             return self._export(layer, stack, parent_uuid="")
         copy, path = stack.enter_context(self._mover.fetched(layer))
-        return Blob(digest=copy.digest, size=copy.size), path
+        return _StoredForm(Blob(digest=copy.digest, size=copy.size), path)
 
-    def _export(self, layer: str, stack: ExitStack, parent_uuid: str) -> tuple[Blob, Path]:
+    def _export(self, layer: str, stack: ExitStack, parent_uuid: str) -> _StoredForm:
         file = stack.enter_context(scratch_file(self._mover.layers.root))
-        with self._mover.opened(layer) as opened:
-            digest, size = self._mover.export(opened, file, short(layer), parent_uuid)
-        return Blob(digest=digest, size=size), path_of(file)
+        opened = stack.enter_context(self._mover.opened(layer))
+        digest, size = self._mover.export(opened, file, short(layer), parent_uuid)
+        return _StoredForm(Blob(digest=digest, size=size), path_of(file), PlainExport(opened, parent_uuid))
 
     def _settle(self, layer: str, blob: Blob, action: str) -> None:
         self.blobs[layer] = blob

@@ -20,7 +20,7 @@ from typing import Protocol
 
 import google_crc32c
 
-from aenv_cli.overlaybd.source import write_all
+from aenv_cli.overlaybd.source import Bytes, write_all
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ _TABLE_SIZE = 4096
 _ENTRY = struct.Struct("<III")
 _NAME = re.compile(r"([0-9a-z]+)-(\d+)")
 _ASCENDING = bytes(range(256))
+_AS_BITS = b"0" + b"1" * 255
 # A file's modification time keeps the order of use for the next process.
 _TOUCH_SECONDS = 60
 
@@ -161,7 +162,15 @@ class DiskCache:
             self._discard((key, number), segment)
         return whole
 
-    def put(self, key: str, first_block: int, data: bytes) -> None:
+    def held(self) -> Iterator[tuple[str, int, int]]:
+        """Yield each segment's key, first block and blocks as a bit mask. An unchecked one may have any."""
+        with self._lock:
+            segments = list(self._segments.items())
+        for (key, number), segment in segments:
+            slots = segment.slots or b"\1" * SEGMENT_BLOCKS
+            yield key, number * SEGMENT_BLOCKS, int(slots.translate(_AS_BITS)[::-1], 2)
+
+    def put(self, key: str, first_block: int, data: Bytes) -> None:
         for number, skip, part in _parts(first_block * BLOCK, memoryview(data), SEGMENT):
             self._fill((key, number), {block: piece for block, _, piece in _parts(skip, part, BLOCK)})
 

@@ -21,6 +21,7 @@ from aenv_cli.runtime.storage.connection import Connection
 from aenv_cli.runtime.storage.mount import clear_dead_mounts
 from aenv_cli.runtime.storage.protocol import BlockDeviceKind, Options, Outage, Stats
 from aenv_cli.runtime.storage.recording import MAX_RANGES
+from aenv_cli.runtime.storage.swarm.protocol import Roster
 
 log = logging.getLogger(__name__)
 
@@ -233,6 +234,10 @@ class Storage:
         Reads that come meanwhile share its requests, so it may run beside a restore.
         """
         await self._call("prefetch", volume=volume, ranges=ranges[:MAX_RANGES])
+
+    async def set_roster(self, roster: Roster) -> None:
+        """Have it ask these peers for blocks, until another node connects."""
+        await self._call_if_known("set_roster", roster=roster)
 
     async def stats(self) -> Stats:
         return Stats(**await self._call("stats"))

@@ -29,6 +29,21 @@ Methods = Mapping[str, Callable[..., Any]]
 IsQuick = Callable[[str, Message], bool]
 
 
+def accept_each(listener: socket.socket, converse: Callable[[socket.socket], None]) -> None:
+    """From now on, give each connection a thread."""
+
+    def accept() -> None:
+        while listener.fileno() >= 0:
+            try:
+                stream, _ = listener.accept()
+                threading.Thread(target=converse, args=(stream,), name="connection", daemon=True).start()
+            except (OSError, RuntimeError) as error:
+                log.error("cannot accept a connection: %s", error)
+                time.sleep(1)
+
+    threading.Thread(target=accept, name="accept", daemon=True).start()
+
+
 class _Request(NamedTuple):
     answered: Future[None]
     waits: Waits
@@ -59,7 +74,7 @@ class Control:
 
     def listen(self, listener: socket.socket, methods: Methods, is_quick: IsQuick) -> None:
         self._methods, self._is_quick = methods, is_quick
-        threading.Thread(target=self._accept, args=(listener,), name="accept", daemon=True).start()
+        accept_each(listener, self._converse)
 
     def announce(self, notice: str, *paths: Path) -> None:
         for connection in self.connections.copy() if paths else ():
@@ -74,16 +89,6 @@ class Control:
         """Return those of the request in flight for an attachment."""
         request = self._latest.get(name)
         return request.waits if request else None
-
-    def _accept(self, listener: socket.socket) -> None:
-        while listener.fileno() >= 0:
-            try:
-                stream, _ = listener.accept()
-            except OSError as error:
-                log.error("cannot accept a connection: %s", error)
-                time.sleep(1)
-                continue
-            threading.Thread(target=self._converse, args=(stream,), name="connection", daemon=True).start()
 
     def _converse(self, stream: socket.socket) -> None:
         connection = _Connection(stream)

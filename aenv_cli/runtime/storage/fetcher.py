@@ -17,7 +17,9 @@ from aenv_cli.registry.layers import LayerStore, RemoteBlob, split_location
 from aenv_cli.registry.remote import Remotes
 from aenv_cli.registry.retry import Backoff, Refused
 from aenv_cli.runtime.storage.cache import Cache
-from aenv_cli.runtime.storage.lazy import LazyBlob
+from aenv_cli.runtime.storage.lazy import Fetch, LazyBlob
+from aenv_cli.runtime.storage.swarm.blobs import SharedBlob
+from aenv_cli.runtime.storage.swarm.service import Swarm
 
 T = TypeVar("T")
 
@@ -26,7 +28,8 @@ PATIENCE_SECONDS = 120
 # How often a corrupt or short reply is asked for.
 CORRUPT_ATTEMPTS = 4
 _CORRUPT_PAUSE_SECONDS = 0.05
-_STORED = "raw"
+# A blob's key in the cache stands for its blocks decompressed. These end its other keys.
+_STORED, _TABLE = "raw", "table"
 
 
 def _key(blob: RemoteBlob) -> str:
@@ -37,7 +40,12 @@ def _key(blob: RemoteBlob) -> str:
 
 class Fetcher:
     def __init__(
-        self, store: LayerStore, remotes: Remotes, cache: Cache, patience: float = PATIENCE_SECONDS
+        self,
+        store: LayerStore,
+        remotes: Remotes,
+        cache: Cache,
+        patience: float = PATIENCE_SECONDS,
+        swarm: Swarm | None = None,
     ) -> None:
         self.cache = cache
         self.requests = 0
@@ -45,6 +53,7 @@ class Fetcher:
         self._store = store
         self._remotes = remotes
         self._patience = patience
+        self._swarm = swarm
         self._counting = threading.Lock()
         # The locations whose last request failed, and how.
         self._away: dict[str, RemoteError] = {}
@@ -72,7 +81,7 @@ class Fetcher:
     def drop_unreferenced(self) -> None:
         """Empty the cache of the blobs that no known layer is a copy of."""
         keys = {_key(blob) for layer in self._store.ids() for blob in self._store.copies(layer)}
-        self.cache.forget(lambda key: key.removesuffix(_STORED) not in keys)
+        self.cache.forget(lambda key: key.removesuffix(_STORED).removesuffix(_TABLE) not in keys)
 
     def _open_once(self, layer: str, blob: RemoteBlob) -> Layer:
         is_opening = True
@@ -87,19 +96,24 @@ class Fetcher:
             # While opening, `open` does the repeating.
             return _any_of(attempts()) if is_opening else self._first_success(attempts)
 
-        stored = LazyBlob(layer, _key(blob) + _STORED, blob.size, fetch, self.cache)
+        key, shared = _key(blob), self._swarm and SharedBlob(self._swarm, layer, blob.digest, self._request)
+        fetch_stored = shared.stored(key + _STORED, fetch) if shared else fetch
+        stored = LazyBlob(layer, key + _STORED, blob.size, fetch_stored, self.cache)
         try:
             stored.read_at(blob.size - ending_bytes(blob.size), ending_bytes(blob.size))
             source = untar(stored)
             if is_compressed(source):
                 start = source.start if isinstance(source, Window) else 0
                 zfile = ZFile(source)
-                decoded = partial(_fetch_decoded, zfile, start, stored, fetch)
-                source = LazyBlob(layer, _key(blob), zfile.size, decoded, self.cache)
+                decoded: Fetch = partial(_fetch_decoded, zfile, start, fetch)
+                if shared:
+                    decoded = shared.decoded(key, key + _TABLE, zfile.size, decoded)
+                decoded = partial(_decode_if_cached, zfile, start, stored, decoded)
+                source = LazyBlob(layer, key, zfile.size, decoded, self.cache)
             opened = Layer(source, name=layer, unwrapped=True)
         except CorruptData:
             # What is cached as stored has passed no checksum of the format's.
-            self.cache.forget(lambda key: key == stored.key)
+            self.cache.forget(lambda cached: cached == stored.key)
             raise
         is_opening = False
         return opened
@@ -151,21 +165,28 @@ def _any_of(attempts: Iterable[Callable[[], T]]) -> T:
     )
 
 
+def _decode(zfile: ZFile, offset: int, length: int, data: bytes) -> bytes:
+    skip = offset % zfile.block_size
+    return zfile.decode(offset, length, data)[skip : skip + length]
+
+
 def _fetch_decoded(
     zfile: ZFile,
     start: int,
-    stored: LazyBlob,
     fetch: Callable[[int, int, Callable[[bytes], bytes]], bytes],
     offset: int,
     length: int,
 ) -> bytes:
-    def decode(data: bytes) -> bytes:
-        skip = offset % zfile.block_size
-        return zfile.decode(offset, length, data)[skip : skip + length]
-
     position, size = zfile.stored_range(offset, length)
-    # The blob's end came with its jump table. For a small layer that is all of it.
+    return fetch(start + position, size, partial(_decode, zfile, offset, length))
+
+
+def _decode_if_cached(
+    zfile: ZFile, start: int, stored: LazyBlob, otherwise: Fetch, offset: int, length: int
+) -> bytes:
+    """The blob's end came with its jump table. For a small layer that is all of it."""
+    position, size = zfile.stored_range(offset, length)
     if data := stored.read_cached(start + position, size):
         with suppress(CorruptData):
-            return decode(data)
-    return fetch(start + position, size, decode)
+            return _decode(zfile, offset, length, data)
+    return otherwise(offset, length)

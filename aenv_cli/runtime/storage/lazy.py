@@ -19,6 +19,9 @@ READAHEAD_AFTER_BYTES = 256 << 10
 MAX_GAP_BYTES = 2 * BLOCK
 _MAX_STREAKS = 64
 
+# Takes an offset and a length.
+Fetch = Callable[[int, int], bytes]
+
 
 @dataclass
 class _Flight:
@@ -29,9 +32,7 @@ class _Flight:
 class LazyBlob:
     """A `BlobSource` whose concurrent readers share each fetch. `fetch` returns verified bytes."""
 
-    def __init__(
-        self, layer: str, key: str, size: int, fetch: Callable[[int, int], bytes], cache: Cache
-    ) -> None:
+    def __init__(self, layer: str, key: str, size: int, fetch: Fetch, cache: Cache) -> None:
         self._layer = layer
         self.key = key
         self.size = size

@@ -43,6 +43,9 @@ class Stats(Record):
     # From registries and stores, since the process started.
     fetched_bytes: int
     requests: int
+    # From and to the other nodes of a cluster, decompressed.
+    received_bytes: int = 0
+    served_bytes: int = 0
 
 
 class Outage(Record):

@@ -24,13 +24,15 @@ from aenv_cli.runtime.storage import protocol
 from aenv_cli.runtime.storage.attachments import Attachments
 from aenv_cli.runtime.storage.cache import DiskCache
 from aenv_cli.runtime.storage.chains import Chains
-from aenv_cli.runtime.storage.control import Control, Methods
+from aenv_cli.runtime.storage.control import Control, Methods, accept_each
 from aenv_cli.runtime.storage.fetcher import Fetcher
 from aenv_cli.runtime.storage.fuse import FuseMounts
 from aenv_cli.runtime.storage.outages import Outages
 from aenv_cli.runtime.storage.prefetch import prefetch
 from aenv_cli.runtime.storage.protocol import Message, Options, Stats
 from aenv_cli.runtime.storage.recovery import own_workspace
+from aenv_cli.runtime.storage.swarm.protocol import SWARM_SOCKET, Roster
+from aenv_cli.runtime.storage.swarm.service import Swarm
 from aenv_cli.runtime.storage.ublk import UblkServer, remove_devices
 
 log = logging.getLogger(__name__)
@@ -47,7 +49,8 @@ class Server:
         stack.enter_context(_take_lock(options.run_dir / "storage.lock"))
         store = LayerStore(options.layers_dir)
         self._cache = DiskCache(options.cache_dir, options.cache_bytes)
-        self._fetcher = Fetcher(store, Remotes(options.remotes_dir), self._cache)
+        self._swarm = swarm = Swarm(store, self._cache)
+        self._fetcher = Fetcher(store, Remotes(options.remotes_dir), self._cache, swarm=swarm)
         self._chains = chains = Chains(store, self._fetcher)
         workspace = stack.enter_context(own_workspace(options.layers_dir))
         fuse = FuseMounts(options.run_dir, on_unmounted=self.stop)
@@ -80,7 +83,9 @@ class Server:
             "stats": self._stats,
             "prune_cache": self._prune_cache,
             "shrink_cache": self._cache.shrink,
+            "set_roster": lambda roster: swarm.update(Roster(**roster)),
         }
+        accept_each(_listen(options.run_dir / SWARM_SOCKET, stack), swarm.serve)
         control.listen(_listen(options.run_dir / protocol.SOCKET_NAME, stack), methods, self._is_quick)
 
     def run(self) -> None:
@@ -88,6 +93,7 @@ class Server:
         while not self._stopping.wait(SWEEP_SECONDS):
             try:
                 self._attachments.sweep()
+                self._swarm.sweep()
                 self._control.announce("cached", *self._ublk.take_used())
             except Exception:
                 log.exception("cannot sweep")
@@ -108,6 +114,7 @@ class Server:
 
     def _hello(self, cache_bytes: int, **_: object) -> Message:
         self._cache.resize(cache_bytes)
+        self._swarm.update(Roster())  # The new node may be in no cluster.
         return {"version": protocol.VERSION, "pid": os.getpid(), "installation": protocol.INSTALLATION}
 
     def _prefetch(self, chain: LayerChain, ranges: list[list[int]]) -> None:
@@ -120,11 +127,14 @@ class Server:
             cache_limit=self._cache.limit,
             fetched_bytes=self._fetcher.fetched_bytes,
             requests=self._fetcher.requests,
+            received_bytes=self._swarm.received_bytes,
+            served_bytes=self._swarm.served_bytes,
         )
 
     def _prune_cache(self) -> int:
         before = self._cache.size
         self._attachments.sweep()
+        self._swarm.sweep()
         self._fetcher.drop_unreferenced()
         return max(0, before - self._cache.size)
 
@@ -152,7 +162,7 @@ def _listen(path: Path, stack: ExitStack) -> socket.socket:
     with socket_address(path) as address:
         listener.bind(address)
     stack.callback(path.unlink, missing_ok=True)
-    listener.listen()
+    listener.listen(socket.SOMAXCONN)
     return listener
 
 
