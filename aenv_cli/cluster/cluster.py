@@ -31,6 +31,7 @@ from aenv_cli.cluster.schema import NODES, NODES_CHANGED, ClusterConfig, Member
 from aenv_cli.cluster.store.collection import collect
 from aenv_cli.cluster.store.roots import Roots
 from aenv_cli.cluster.store.snapshots import SharedSnapshots
+from aenv_cli.cluster.swarm import Relay, RosterFeed
 from aenv_cli.errors import AenvError, Conflict
 from aenv_cli.registry.manifest import Record
 from aenv_cli.runtime.core import Core
@@ -61,6 +62,8 @@ class Cluster:
         self.peers = peers = Peers(config.secret, tls_context(core.settings.cluster_ca))
         self.members = members = Members(etcd)
         members.on_absent.add(peers.give_up)
+        self.relay = Relay(core.home.run)
+        self._roster = RosterFeed(core, config, members)
         self.index = index = SandboxIndex(etcd)
         self.routing = Routing(etcd, index, members)
         self.placement = placement = Placement(members, self._ask_load)
@@ -116,13 +119,14 @@ class Cluster:
         def keep(work: Coroutine[object, object, None], what: str) -> None:
             stack.push_async_callback(_end, in_background(work, what))
 
-        for part in (self.peers, self.sync, self.shared, self._failover, self._reconciler):
+        for part in (self.peers, self._roster, self.sync, self.shared, self._failover, self._reconciler):
             stack.push_async_callback(part.close)
         await self.lease.join()
         stack.push_async_callback(self._leave)
         keep(self.lease.keep(), "keep the node's lease")
         await self._reconcile()
         await self.members.refresh()
+        await self._roster.refresh()
         self.shared.review()
         for what, seconds, duty in self._duties():
             keep(_repeat(what, seconds, duty), what)
@@ -135,6 +139,7 @@ class Cluster:
         lease = self.lease.member.lease_seconds
         yield "review the node's sandboxes", lease / BEATS_PER_LEASE / 4, self._reconcile
         yield "look at the other nodes", lease / BEATS_PER_LEASE, self._look_around
+        yield "keep the storage process's roster", lease / BEATS_PER_LEASE, self._roster.refresh
         yield "read the cluster's templates", 2 * lease, self.shared.refresh
         yield "delete unused roots", lease, self._sweep
         grace = self._core.settings.store_grace_hours * 3600

@@ -32,6 +32,7 @@ class Members:
         self._glance = (0, 0)
         # Told of a node that has lost its lease, so that nothing goes on waiting for its answer.
         self.on_absent = Observers[[str]]()
+        self.on_change = Observers[[]]()
 
     @property
     def alive(self) -> list[Member]:
@@ -68,6 +69,7 @@ class Members:
                 self.on_absent.notify(node)
             state.is_alive = node in alive
         self.states = states
+        self.on_change.notify()
 
     async def living(self, node: str) -> Member | None:
         if not ((state := self.states.get(node)) and state.is_alive):

@@ -39,4 +39,5 @@ async def drain(
         failures.clear()
         here = [sandbox.id for sandbox in records.by_start()]
         await asyncio.gather(*(move(one, moved + len(here)) for one in here))
+    await migrations.handovers.settled()
     return moved, failures

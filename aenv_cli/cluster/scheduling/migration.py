@@ -13,6 +13,7 @@ from aenv_cli.cluster.membership.members import Members
 from aenv_cli.cluster.ownership.index import Found, SandboxIndex
 from aenv_cli.cluster.ownership.sync import OwnerSync
 from aenv_cli.cluster.peers import Peers
+from aenv_cli.cluster.scheduling.handover import Handovers
 from aenv_cli.cluster.scheduling.placement import Need, Placement
 from aenv_cli.cluster.schema import Entry, Member, Saved
 from aenv_cli.cluster.store.roots import Roots
@@ -69,6 +70,7 @@ class Migrations:
         self._sync = sync
         self._placement = placement
         self._peers = peers
+        self.handovers = Handovers(core, peers)
         self.under_way: dict[str, asyncio.Event] = {}
         self._requests: Counter[str] = Counter()
 
@@ -129,7 +131,8 @@ class Migrations:
                     async with core.supervisor.locked(sandbox_id) as sandbox:
                         was_running = sandbox.state == "running"
                     await self._sandboxes.make_idle(sandbox_id, "paused to move")
-                    await self._hand_over(sandbox_id, member, wake=was_running)
+                    with self.handovers.sending(member, sandbox_id, runs=was_running or to_run):
+                        await self._hand_over(sandbox_id, member, wake=was_running)
         except AenvError:
             if was_running:
                 await self._wake(sandbox_id)

@@ -59,7 +59,10 @@ class Roots:
 
     async def _push(self, snapshot: Snapshot, root: str, *, with_prefetch: bool = False) -> None:
         url = f"{self._config.store}/{root}"
-        await self._core.transfers.push(snapshot, url, NODE_ACCESS, with_prefetch=with_prefetch)
+        holder = self._core.node_id
+        await self._core.transfers.push(
+            snapshot, url, NODE_ACCESS, with_prefetch=with_prefetch, holder=holder
+        )
 
     async def hold(self, snapshot_id: str) -> Stored:
         """Return once the store has a snapshot under a root of this node."""

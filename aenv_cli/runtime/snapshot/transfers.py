@@ -62,6 +62,7 @@ class Transfers:
         with_prefetch: bool = True,
         prefetch_cmd: str = "",
         grace_seconds: float = 0,
+        holder: str = "",
     ) -> PushResult:
         """Send a snapshot to a store, or its disk to a registry, with a list of what its start reads."""
         if prefetch_cmd and not with_prefetch:
@@ -92,7 +93,9 @@ class Transfers:
             manifest = manifest.model_copy(update={"boot_reads": hints.disk})
         with self._layers.lease() as lease, step(f"push {snapshot.label}"):
             lease.hold_all(manifest.layers)
-            push = partial(push_snapshot, grace_seconds=grace_seconds) if to_store else push_image
+            push = (
+                partial(push_snapshot, grace_seconds=grace_seconds, holder=holder) if to_store else push_image
+            )
             send = partial(push, manifest, destination, lease, access, remotes=self.remotes)
             return await in_thread(lambda report: send(progress=report), progress)
 

@@ -10,11 +10,12 @@ from urllib.parse import urlencode
 from starlette.requests import Request
 from starlette.responses import Response
 
-from aenv_cli.cluster import Cluster
+from aenv_cli.cluster import Cluster, swarm
 from aenv_cli.cluster.cluster import AskLoad
 from aenv_cli.cluster.ownership.removals import AskRemoval
 from aenv_cli.cluster.peers import PEER_PATH
 from aenv_cli.cluster.scheduling.forks import Children
+from aenv_cli.cluster.scheduling.handover import Copy
 from aenv_cli.cluster.scheduling.migration import Take
 from aenv_cli.cluster.schema import Member
 from aenv_cli.errors import AenvError, InvalidInput, NotFound, Unauthorized
@@ -50,11 +51,15 @@ class Calls:
             request.scope["path"].removeprefix(PEER_PATH),
             await request.body(),
         )
+        if verb == swarm.VERB:
+            return Response(await cluster.relay.answer(body), media_type="application/octet-stream")
         reply: Record
         if verb == "load":
             reply = cluster.admission.load(AskLoad.model_validate_json(body).snapshot_id)
         elif verb == "take":
             reply = await cluster.migrations.take(Take.model_validate_json(body))
+        elif verb == "copy":
+            reply = await cluster.migrations.handovers.receive(Copy.model_validate_json(body))
         elif verb == "children":
             reply = await cluster.forks.start(
                 Children.model_validate_json(body), cluster.node.sandboxes.start_children
