@@ -88,6 +88,7 @@ class HostServices:
                 pool_size=4,
                 user_mode_available=not choice.vmm.needs_tap,
                 keep=[one.name for one in machines],
+                proxy_log=home.logs / "proxy.log",
             )
         except BaseException:
             await (storage.close() if machines else storage.stop())

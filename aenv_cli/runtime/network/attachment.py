@@ -15,8 +15,13 @@ from aenv_cli.errors import AenvError, Incompatible
 from aenv_cli.files import write_small
 from aenv_cli.registry.manifest import Record
 from aenv_cli.runtime.network import rulesets
+from aenv_cli.runtime.network.addresses import GATEWAY
+from aenv_cli.runtime.network.flows import FlowWatch
+from aenv_cli.runtime.network.journal import Journal, Outcome, Visit
 from aenv_cli.runtime.network.kernel import off_loop
 from aenv_cli.runtime.network.private import Peering
+from aenv_cli.runtime.network.proxy.process import ProxyProcess
+from aenv_cli.runtime.network.proxy.protocol import Assignment
 from aenv_cli.runtime.network.rules import AllowedNames, EgressRules
 
 if TYPE_CHECKING:
@@ -50,11 +55,14 @@ class Attachment:
         self.sandbox_id, self.kind = sandbox_id, kind
         self.slot: Slot | None = None
         self.listener: Listener | None = None
+        self.flows: FlowWatch | None = None
+        self.journal = Journal()
         self.peering = Peering()
         self.lock = asyncio.Lock()
         self._stem = f"{folder}/{hashlib.sha256(sandbox_id.encode()).hexdigest()[:32]}"
         # Oldest first. Answers for every name are kept, since a later rule may allow it.
         self._answers = dict.fromkeys((name, IPv4Address(item)) for name in learnt for item in learnt[name])
+        self._last_names = {address: name for name, address in self._answers}
         self._closed = False
         self._adopt(rules)
 
@@ -91,6 +99,9 @@ class Attachment:
         self._closed = True
         if self.listener:
             self.listener.close()
+        if self.flows:
+            self.flows.close()
+        self.journal.flush()
         with suppress(FileNotFoundError):
             os.unlink(f"{self._stem}.json")
 
@@ -103,15 +114,28 @@ class Attachment:
 
     def sets_script(self) -> str:
         """The nftables script for its rules; empty for the default ones, which a clean slot has."""
-        return rulesets.slot_sets(self.rules, _opened(self._answers, self._names)) if self.rules.deny else ""
+        return self._script() if self.rules.deny or self.uses_proxy else ""
 
-    async def enforce(self) -> None:
+    def _script(self) -> str:
+        return rulesets.slot_sets(self.rules, _opened(self._answers, self._names))
+
+    def assignment(self) -> Assignment | None:
+        """What the proxy must know of it, if anything."""
+        if not (self.uses_proxy and self.slot and self.slot.address):
+            return None
+        opened = frozenset(_opened(self._answers, self._names))
+        return Assignment(namespace=self.slot.namespace, rules=self.rules, opened=opened)
+
+    async def enforce(self, proxy: ProxyProcess) -> None:
         """Load the rules into the slot, unless it has them already."""
-        if self.slot and self.slot.address and (self.rules.deny or self.slot.has_rules):
-            script = rulesets.slot_sets(self.rules, _opened(self._answers, self._names))
-            await off_loop(self.slot.change_sets, script)
+        if assignment := self.assignment():
+            await proxy.serve(self.sandbox_id, assignment, self.journal)
+        if self.slot and self.slot.address and (self.rules.deny or assignment or self.slot.has_rules):
+            await off_loop(self.slot.change_sets, self._script())
+        if not assignment:
+            await proxy.drop(self.sandbox_id)
 
-    async def change(self, rules: EgressRules) -> None:
+    async def change(self, rules: EgressRules, proxy: ProxyProcess) -> None:
         """Replace the rules in the record and in the kernel, or in neither."""
         async with self.lock:
             if self._closed:
@@ -120,12 +144,23 @@ class Attachment:
             self._adopt(rules)
             try:
                 self.save()
-                await self.enforce()
+                await self.enforce(proxy)
             except (AenvError, OSError):
                 self._adopt(before)
                 if not self._closed:
+                    with suppress(AenvError, OSError):
+                        await self.enforce(proxy)
                     self.save()
                 raise
+
+    def looked_up(self, name: str, outcome: Outcome, detail: str) -> None:
+        self.journal.add(Visit("lookup", outcome, name, detail=detail))
+
+    def connected(self, visit: Visit, host_address: IPv4Address) -> None:
+        """Record a connection under the name that last led to its address."""
+        address = IPv4Address(visit.address)
+        address = IPv4Address(GATEWAY) if address == host_address and visit.outcome == "allowed" else address
+        self.journal.add(visit._replace(name=self._last_names.get(address, ""), address=str(address)))
 
     def peers(self, name: str) -> Sequence[IPv4Address]:
         return self.peering.resolve(name)
@@ -143,6 +178,7 @@ class Attachment:
             answers, script = self._answers, ""
             if is_news and len(answers) + len(fresh) > MAX_LEARNT:
                 answers = dict.fromkeys([*list(answers)[-MAX_LEARNT // 2 :], *fresh])
+                self._last_names = {address: name for name, address in answers}
                 script = rulesets.slot_sets(self.rules, _opened(answers, self._names))
             elif is_news and name in self._names:
                 script = rulesets.learnt_additions([address for _, address in fresh])
@@ -152,12 +188,13 @@ class Attachment:
                 answers.pop(answer, None)
             answers.update(fresh)
             self._answers = answers
+            self._last_names.update((address, name) for _, address in fresh)
             if script and not self._closed:
                 with suppress(OSError):  # A full disk costs only the record, which the next answer mends.
                     self.save()
 
     def _adopt(self, rules: EgressRules) -> None:
-        self.rules = rules
+        self.rules, self.uses_proxy = rules, rules.uses_proxy
         self._names = AllowedNames(rules)
         self._only_allowed = rules.denies_everything
 

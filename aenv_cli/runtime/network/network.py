@@ -3,18 +3,23 @@
 import asyncio
 import os
 import sys
-from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
-from aenv_cli.errors import Conflict, MissingDependency, NotFound, Unsupported
+from aenv_cli.errors import AenvError, Conflict, MissingDependency, NotFound, Unsupported
 from aenv_cli.runtime.network import kernel
 from aenv_cli.runtime.network.addresses import TAP_NAME
 from aenv_cli.runtime.network.attachment import Attachment, Kind, Learnt
+from aenv_cli.runtime.network.flows import FlowWatch
+from aenv_cli.runtime.network.journal import Entry, gap
 from aenv_cli.runtime.network.policy import Policy
 from aenv_cli.runtime.network.private import Peering, Routers
+from aenv_cli.runtime.network.proxy.process import ProxyProcess
+from aenv_cli.runtime.network.proxy.protocol import Surroundings
 from aenv_cli.runtime.network.rules import EgressRules
 from aenv_cli.runtime.tasks import in_background, step
 
@@ -26,6 +31,8 @@ Mode = Literal["auto", "tap", "user", "none"]
 
 _USER_MODE = "QEMU's user-mode network, in which guests reach this host's services and private networks"
 _NEEDS_TAP = "run the node as root, with nftables installed and AENV_NETWORK=auto"
+_NO_NODE = gap("the node restarted, and meanwhile only the proxy's connections were recorded")
+_USER_MODE_GAP = gap("the user-mode network records nothing")
 
 
 @dataclass(frozen=True)
@@ -82,8 +89,10 @@ def probe(mode: Mode, user_mode_available: bool) -> tuple[Kind, str]:
 
 
 class Network:
-    def __init__(self, kind: Kind, reason: str, folder: Path, policy: Policy, pool_size: int) -> None:
-        self.kind, self.reason = kind, reason
+    def __init__(
+        self, kind: Kind, reason: str, folder: Path, policy: Policy, pool_size: int, proxy: ProxyProcess
+    ) -> None:
+        self.kind, self.reason, self.proxy = kind, reason, proxy
         self._folder, self._policy, self._pool_size = folder, policy, pool_size
         self._pool: Pool | None = None
         self._pool_lock = asyncio.Lock()
@@ -105,11 +114,17 @@ class Network:
         user_mode_available: bool,
         keep: Collection[str],
         resolv_conf: Path = Path("/etc/resolv.conf"),
+        proxy_log: Path = Path(os.devnull),
     ) -> Self:
         """Adopt what the sandboxes in `keep` had from the last node process, and remove all else."""
         policy = Policy.parse(subnet, open_to_guests)
         kind, reason = await kernel.off_loop(probe, mode, user_mode_available)
-        network = cls(kind, reason, run_dir.resolve() / "network", policy, pool_size)
+        names = frozenset(name for name, _ in policy.names)
+        surroundings = Surroundings(
+            resolv_conf=resolv_conf, host_address=policy.host_address, opened_names=names
+        )
+        proxy = ProxyProcess(run_dir.resolve(), proxy_log, surroundings)
+        network = cls(kind, reason, run_dir.resolve() / "network", policy, pool_size, proxy)
         with step("start the network"):
             await network._recover(keep, resolv_conf)
         return network
@@ -139,11 +154,11 @@ class Network:
                 async with attachment.lock:
                     if pool := self._pool if kind == "tap" else await self._spare_pool(needs_tap):
                         attachment.slot = await pool.take()
-                    await attachment.enforce()
+                    await attachment.enforce(self.proxy)
                     if self._attached.get(sandbox_id) is not attachment:
                         raise Conflict(f"cannot connect sandbox {sandbox_id}: it was removed meanwhile")
                     attachment.save()
-                    self._serve_dns(attachment)
+                    self._serve(attachment)
         except BaseException:
             if self._attached.get(sandbox_id) is attachment:
                 await self.detach(sandbox_id)
@@ -167,7 +182,7 @@ class Network:
                 hint=f"pause it first, or {_NEEDS_TAP}",
             )
         with step(f"change the rules of sandbox {sandbox_id}"):
-            await attachment.change(rules)
+            await attachment.change(rules, self.proxy)
 
     async def join(self, sandbox_id: str, peering: Peering) -> None:
         """Put a sandbox on exactly these private networks. Only a TAP device leads to other members."""
@@ -191,6 +206,23 @@ class Network:
         attachment = self._attached.get(sandbox_id)
         return attachment.learnt() if attachment else {}
 
+    def record(self, sandbox_id: str, sink: Callable[[list[Entry]], None]) -> None:
+        """Hand what a sandbox looks up and connects to, from its start on, to `sink`."""
+        if attachment := self._attached.get(sandbox_id):
+            if attachment.kind == "user" and not attachment.rules.denies_everything:
+                attachment.journal.add(_USER_MODE_GAP)
+            attachment.journal.deliver_to(sink)
+
+    async def flush_records(self, sandbox_id: str) -> None:
+        """Return once the sinks have all that this sandbox, and those that have ended, did so far."""
+        if self._releases:
+            await asyncio.wait(self._releases)
+        if attachment := self._attached.get(sandbox_id):
+            await self.proxy.collect(sandbox_id)
+            if attachment.flows and sandbox_id in self._attached:
+                attachment.flows.read()
+            attachment.journal.flush()
+
     async def detach(self, sandbox_id: str) -> None:
         """Give up a sandbox's link, once its VMM has ended. The cleaning goes on in the background."""
         if attachment := self._attached.pop(sandbox_id, None):
@@ -204,6 +236,7 @@ class Network:
         for sandbox_id in list(self._attached):
             await self.detach(sandbox_id)
         await asyncio.gather(*self._releases)
+        await self.proxy.stop()
         if self._pool:
             await self._pool.stop()
 
@@ -222,6 +255,8 @@ class Network:
         had_slots = any(path.suffix != ".json" for path in self._folder.iterdir())
         if self.kind == "tap" or (had_slots and not _namespace_obstacle()):
             await self._start_pool(slot_names, resolv_conf)
+        wanted = ((one, one.assignment()) for one in slot_names.values())
+        await self.proxy.adopt({one.sandbox_id: (task, one.journal) for one, task in wanted if task})
         await self._routers.recover(one.slot.namespace for one in slot_names.values() if one.slot)
         for attachment in slot_names.values():
             if attachment.slot is None:
@@ -242,7 +277,8 @@ class Network:
         for name, slot in adopted.items():
             attachment = slot_names[name]
             attachment.slot, attachment.kind = slot, "tap" if connected else "none"
-            self._serve_dns(attachment)
+            attachment.journal.add(_NO_NODE)
+            self._serve(attachment)
 
     async def _spare_pool(self, needs_tap: bool) -> "Pool | None":
         """The pool of TAP devices that lead nowhere, started at the first need."""
@@ -253,15 +289,21 @@ class Network:
                 await self._start_pool({}, None)
         return self._pool
 
-    def _serve_dns(self, attachment: Attachment) -> None:
+    def _serve(self, attachment: Attachment) -> None:
         if self._resolver and attachment.slot and attachment.slot.dns_sockets:
             attachment.listener = self._resolver.listen(attachment, *attachment.slot.dns_sockets)
+        if attachment.slot and attachment.slot.flow_log:
+            on_visit = partial(attachment.connected, host_address=self._policy.host_address)
+            attachment.flows = FlowWatch(attachment.slot.flow_log, on_visit)
 
     async def _release(self, attachment: Attachment) -> None:
         # A query or a change of rules that is under way must not land in the next sandbox's slot.
         if attachment.listener:
             await asyncio.gather(*attachment.listener.tasks, return_exceptions=True)
         async with attachment.lock:
+            with suppress(AenvError):  # A proxy that does not answer is told what is left when it does.
+                await self.proxy.drop(attachment.sandbox_id)
+            attachment.journal.flush()
             if attachment.slot and self._pool:
                 await self._routers.link(attachment.slot.namespace, Peering())
                 self._pool.give_back(attachment.slot)
@@ -272,6 +314,10 @@ class Network:
             raise Unsupported(
                 "cannot enforce egress rules by address or domain: the user-mode network is only on or off",
                 hint=_NEEDS_TAP,
+            )
+        if kind != "tap" and rules.proxy:
+            raise Unsupported(
+                f"cannot add headers or use a SOCKS server on a network of the kind {kind!r}", hint=_NEEDS_TAP
             )
         if kind == "none" and rules.allow:
             raise Unsupported(f"cannot allow egress to {rules.allow[0]}: {self.reason}", hint=_NEEDS_TAP)

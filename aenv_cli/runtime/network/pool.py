@@ -116,7 +116,7 @@ class Pool:
         else:
             slot.disconnect()
             slot.connect(self._policy, self._addresses())
-        slot.bind_dns()
+        slot.bind_sockets()
 
     def _addresses(self) -> Iterator[IPv4Address]:
         taken = {slot.address for slot in list(self._slots.values())}
@@ -130,7 +130,7 @@ class Pool:
         if self._connected:
             slot.load_firewall(self._firewall)
             slot.connect(self._policy, self._addresses())
-            slot.bind_dns()
+            slot.bind_sockets()
 
     async def _make(self) -> Slot:
         names = (f"{self.host.name}{number % _SLOT_NUMBERS:04x}" for number in self._numbers)

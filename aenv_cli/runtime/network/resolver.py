@@ -22,6 +22,7 @@ import dns.rrset
 
 from aenv_cli.errors import AenvError
 from aenv_cli.runtime.network.addresses import GATEWAY, HOST_NAME
+from aenv_cli.runtime.network.journal import Outcome
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +33,21 @@ _MAX_UPSTREAMS = 3
 _TCP_QUERIES = 8
 _TCP_SECONDS = 15.0
 _OWN_TTL = 10
+# Guests have no IPv6, and would only try such an address first.
+_WITHHELD = (dns.rdatatype.AAAA,)
+# These offer QUIC and encrypted greetings, which hide from the proxy the name that is asked for.
+_WITHHELD_BEHIND_PROXY = (*_WITHHELD, dns.rdatatype.HTTPS, dns.rdatatype.SVCB)
+_OUTCOMES: dict[int, Outcome] = {dns.rcode.NOERROR: "allowed", dns.rcode.REFUSED: "refused"}
 
 
 class Gate(Protocol):
     """A sandbox's say in its own queries."""
 
+    @property
+    def uses_proxy(self) -> bool: ...
     def peers(self, name: str) -> Sequence[IPv4Address]: ...
     def resolves(self, name: str) -> bool: ...
+    def looked_up(self, name: str, outcome: Outcome, detail: str) -> None: ...
     async def learn(self, name: str, addresses: Sequence[IPv4Address]) -> None: ...
 
 
@@ -65,6 +74,7 @@ class Resolver:
             log.debug("cannot answer a guest's query: %s", error)
             reply.answer, reply.authority = [], []
             reply.set_rcode(dns.rcode.SERVFAIL)
+        _record(reply, gate)
         limit = 65535 if tcp else min(max(query.payload, 512), MAX_QUERY_BYTES)
         try:
             return reply.to_wire(max_size=limit, prefer_truncation=True)
@@ -87,14 +97,20 @@ class Resolver:
                 reply.answer = [dns.rrset.from_text(question.name, _OWN_TTL, "IN", "A", *map(str, own))]
                 if not peers:
                     await gate.learn(name, own)
-        # Guests have no IPv6, and would only try such an address first.
-        elif question.rdtype != dns.rdatatype.AAAA:
+        elif question.rdtype not in (_WITHHELD_BEHIND_PROXY if gate.uses_proxy else _WITHHELD):
             found = await self._ask_upstream(question)
             reply.set_rcode(found.rcode())
             reply.answer, reply.authority = found.answer, found.authority
             # Only what the chain of CNAMEs leads to counts, not other records that came along.
             if question.rdtype == dns.rdatatype.A and (records := found.resolve_chaining().answer):
                 await gate.learn(name, [IPv4Address(record.address) for record in records])
+
+    async def addresses_of(self, name: str) -> list[IPv4Address]:
+        try:
+            found = await self._ask_upstream(dns.message.make_query(name, "A").question[0])
+            return [IPv4Address(record.address) for record in found.resolve_chaining().answer or ()]
+        except dns.exception.DNSException:
+            return []
 
     async def _ask_upstream(self, question: dns.rrset.RRset) -> dns.message.QueryMessage:
         # A query of our own making carries nothing of the guest's out but the name and the type.
@@ -117,6 +133,16 @@ class Resolver:
         servers = [words[1] for words in lines if len(words) > 1 and words[0] == "nameserver"]
         # With none listed, the C library asks loopback too.
         return [server for server in servers if dns.inet.is_address(server)][:_MAX_UPSTREAMS] or ["127.0.0.1"]
+
+
+def _record(reply: dns.message.Message, gate: Gate) -> None:
+    # A query for IPv6 only doubles one for IPv4, and never leaves the host.
+    if len(reply.question) == 1 and reply.question[0].rdtype not in _WITHHELD:
+        name, outcome = (
+            reply.question[0].name.to_text(omit_final_dot=True).lower(),
+            _OUTCOMES.get(reply.rcode()),
+        )
+        gate.looked_up(name, outcome or "failed", "" if outcome else dns.rcode.to_text(reply.rcode()))
 
 
 class Listener:

@@ -8,10 +8,12 @@ from typing import Self
 
 from aenv_cli.errors import InvalidInput, LimitExceeded
 from aenv_cli.registry.manifest import Record
+from aenv_cli.runtime.network.proxy_rules import ProxyRules
 
 MAX_RULES = 4096
 MAX_NAME_LENGTH = 253
 EVERYTHING = "0.0.0.0/0"
+WEB_PORTS = (80, 443)
 _ALL_RANGES = (IPv4Network(EVERYTHING),)
 
 _LABEL = r"[a-z0-9_](?:[a-z0-9_-]{0,61}[a-z0-9_])?"
@@ -24,6 +26,10 @@ class EgressRules(Record):
 
     allow: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
+    # Addresses that are open while a domain is allowed. With any list here, even an empty one, the guest may
+    # have its addresses from elsewhere than the node's name server.
+    name_servers: tuple[str, ...] | None = None
+    proxy: ProxyRules | None = None
 
     @classmethod
     def parse(
@@ -55,7 +61,15 @@ class EgressRules(Record):
 
     @property
     def allowed_ranges(self) -> tuple[IPv4Network, ...]:
-        return _ranges(self.allow)
+        return _ranges(self.allow + (self.name_servers or ()) if self.allows_domains else self.allow)
+
+    @property
+    def allows_domains(self) -> bool:
+        return _has_domain(self.allow)
+
+    @property
+    def uses_proxy(self) -> bool:
+        return self.proxy is not None or self.allows_domains
 
     @property
     def denied_ranges(self) -> tuple[IPv4Network, ...]:
@@ -113,6 +127,11 @@ def _is_range(entry: str) -> bool:
 
 
 # A start asks several times, and forks share their parent's lists.
+@functools.lru_cache(maxsize=16)
+def _has_domain(entries: tuple[str, ...]) -> bool:
+    return not all(map(_is_range, entries))
+
+
 @functools.lru_cache(maxsize=16)
 def _ranges(entries: tuple[str, ...]) -> tuple[IPv4Network, ...]:
     # Guests have no IPv6, so its ranges change nothing.

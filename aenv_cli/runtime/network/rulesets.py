@@ -1,6 +1,6 @@
 """The nftables scripts. Only parsed addresses, numbers and names of our own making go into them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from ipaddress import IPv4Address, IPv4Network
 
 from aenv_cli.runtime.network.addresses import (
@@ -14,20 +14,23 @@ from aenv_cli.runtime.network.addresses import (
     TAP_NAME,
     UPLINK_NAME,
 )
+from aenv_cli.runtime.network.flows import LOG_GROUP
 from aenv_cli.runtime.network.policy import Policy
-from aenv_cli.runtime.network.rules import EgressRules
+from aenv_cli.runtime.network.rules import WEB_PORTS, EgressRules
 
 MAX_CONNECTIONS = 16384
 DNS_PACKETS_PER_SECOND = 100
 DNS_PACKET_BURST = 1000
 FORWARDING_TABLE = f"{NAME_PREFIX}_forwarding"
+PROXY_PORT = 15001
+# Inside a slot it is on the guest's packets that belong to the proxy, and on the proxy's own.
+PROXY_MARK = 1
 
 _PORTED = "meta l4proto { tcp, udp }"
 # A refusal fails at once, where a dropped packet would cost the guest minutes of retries.
-_REFUSE = """chain refuse {
-        meta l4proto tcp reject with tcp reset
-        reject with icmpx type admin-prohibited
-    }"""
+_REJECT = """meta l4proto tcp reject with tcp reset
+        reject with icmpx type admin-prohibited"""
+_TO_PROXY = f"meta mark set {PROXY_MARK} accept"
 
 
 def slot_tables(policy: Policy) -> str:
@@ -44,7 +47,10 @@ table inet sandbox {{
     {_set("named_ports", "inet_service", named_ports)}
     {_endpoint_set(policy.endpoints)}
     {_set("host_ports", "inet_service", policy.host_ports)}
-    {_REFUSE}
+    chain refuse {{
+        iifname "{TAP_NAME}" ct state new log prefix "refused" group {LOG_GROUP}
+        {_REJECT}
+    }}
     chain arrive {{
         type filter hook prerouting priority raw;
         meta nfproto != ipv4 drop
@@ -53,14 +59,31 @@ table inet sandbox {{
         iifname "{TAP_NAME}" ip saddr != {GUEST_ADDRESS} fib daddr oifname "{PEER_PREFIX}*" notrack accept
         iifname "{TAP_NAME}" ip saddr != {GUEST_ADDRESS} drop
     }}
+    # `slot_sets` fills it for a sandbox that uses the proxy.
+    chain choose {{
+        type filter hook prerouting priority mangle;
+    }}
+    # What the node closes, and what stays inside the node, is left to the chains below.
+    chain divert {{
+        ip daddr {GATEWAY} tcp dport @host_ports {_TO_PROXY}
+        fib daddr oifname != "{UPLINK_NAME}" accept
+        ip daddr {policy.subnet} accept
+        ip daddr != @closed {_TO_PROXY}
+        ip daddr @open_ranges {_TO_PROXY}
+        tcp dport @named_ports {_TO_PROXY}
+        ip daddr . tcp dport @endpoints {_TO_PROXY}
+    }}
     chain to_host {{
         type nat hook prerouting priority dstnat;
+        meta mark {PROXY_MARK} meta l4proto tcp dnat ip to {GATEWAY}:{PROXY_PORT}
         iifname "{TAP_NAME}" ip daddr {GATEWAY} {_PORTED} th dport @host_ports \
             dnat ip to {policy.host_address}
     }}
     chain input {{
         type filter hook input priority filter; policy drop;
+        iifname != "{TAP_NAME}" ct state established,related accept
         iifname != "{TAP_NAME}" goto refuse
+        meta mark {PROXY_MARK} tcp dport {PROXY_PORT} ct status dnat accept
         ip daddr {{ {GATEWAY}, {NAMESERVER} }} icmp type echo-request accept
         ip daddr {NAMESERVER} {_PORTED} th dport 53 goto dns
         goto refuse
@@ -74,12 +97,21 @@ table inet sandbox {{
         oifname "{TAP_NAME}" accept
         ct state related accept
         tcp flags rst accept
+        meta mark {PROXY_MARK} goto from_proxy
+    }}
+    chain from_proxy {{
+        oifname != "{UPLINK_NAME}" goto refuse
+        ip daddr {policy.host_address} tcp dport @host_ports accept
+        jump node_policy
+        accept
     }}
     # Every packet is judged, in both directions, so a change of the sets also cuts established flows.
     chain forward {{
         type filter hook forward priority filter; policy drop;
         ct state untracked goto private
         ct state invalid goto refuse
+        # This is QUIC, or a connection that is older than the rule which hands it to the proxy.
+        meta mark {PROXY_MARK} goto refuse
         iifname "{UPLINK_NAME}" ct direction original drop
         iifname "{TAP_NAME}" jump node_policy
         ct state new ct count over {MAX_CONNECTIONS} goto refuse
@@ -105,6 +137,7 @@ table inet sandbox {{
     # Random ports keep clones, whose sockets are alike, from meeting in one flow of the host.
     chain leave {{
         type nat hook postrouting priority srcnat;
+        iifname "{TAP_NAME}" log prefix "allowed" group {LOG_GROUP}
         oifname "{UPLINK_NAME}" masquerade fully-random
     }}
 }}
@@ -122,9 +155,26 @@ table netdev sandbox {{
 def slot_sets(rules: EgressRules, learnt: Collection[IPv4Address]) -> str:
     contents: dict[str, Collection[IPv4Address | IPv4Network]]
     contents = {"allowed": rules.allowed_ranges, "denied": rules.denied_ranges, "learnt": learnt}
-    return "".join(
-        f"flush set inet sandbox {name}\n" + _additions(name, items) for name, items in contents.items()
-    )
+    sets = (f"flush set inet sandbox {name}\n" + _additions(name, items) for name, items in contents.items())
+    choices = (f'add rule inet sandbox choose iifname "{TAP_NAME}" {rule}\n' for rule in _choices(rules))
+    return "".join([*sets, "flush chain inet sandbox choose\n", *choices])
+
+
+def _choices(rules: EgressRules) -> Iterator[str]:
+    """Yield the rules that pick the proxy's traffic. QUIC is picked to be refused, and clients fall back."""
+    tcp, quic = "meta l4proto tcp", "udp dport 443"
+    if rules.proxy:
+        for kind in (tcp, quic) if rules.proxy.domains else (tcp,):
+            yield f"{kind} ip daddr @allowed goto divert"
+            yield f"{kind} ip daddr != @denied goto divert"
+    if rules.allows_domains:
+        yield "ip daddr @allowed accept"
+        if not rules.proxy:  # A connection from before the rule goes on, if its address stays open.
+            yield f"{tcp} ct state established ct status & dnat == 0 accept"
+        for kind in (tcp, quic):
+            yield f"{kind} ip daddr @learnt goto divert"
+        if rules.name_servers is not None:
+            yield f"tcp dport {_listed(WEB_PORTS)} goto divert"
 
 
 def learnt_additions(addresses: Collection[IPv4Address]) -> str:
@@ -141,7 +191,9 @@ table inet {name} {{
     {_set("open_ranges", "ipv4_addr; flags interval", policy.ranges)}
     {_set("host_ports", "inet_service", policy.host_ports)}
     {_endpoint_set(endpoints)}
-    {_REFUSE}
+    chain refuse {{
+        {_REJECT}
+    }}
     # Before any DNAT, so that a container's published port counts as a service of the host.
     chain arrive {{
         type filter hook prerouting priority mangle;

@@ -17,7 +17,7 @@ from pyroute2.netlink.nfnetlink.nfctsocket import NFCTAttrTuple
 
 from aenv_cli.errors import Busy
 from aenv_cli.files import read_small
-from aenv_cli.runtime.network import kernel, rulesets
+from aenv_cli.runtime.network import flows, kernel, rulesets
 from aenv_cli.runtime.network.addresses import (
     GATEWAY,
     GATEWAY_MAC,
@@ -53,6 +53,7 @@ class Slot:
         # Whether another program may have changed the namespace.
         self.is_lent = False
         self.dns_sockets: tuple[socket.socket, socket.socket] | None = None
+        self.flow_log: socket.socket | None = None
 
     def create(self) -> None:
         kernel.create_namespace(self.namespace)
@@ -104,17 +105,18 @@ class Slot:
         """Let the host's DNAT to loopback work on this link, only while some port needs it."""
         kernel.set_sysctl(f"ipv4/conf/{self.link_name}/route_localnet", "1" if policy.host_ports else "0")
 
-    def bind_dns(self) -> None:
+    def bind_sockets(self) -> None:
         with kernel.inside(self.namespace):
-            self._bind_dns()
+            self._bind_sockets()
 
-    def _bind_dns(self) -> None:
+    def _bind_sockets(self) -> None:
         with ExitStack() as stack:
             udp = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
             udp.bind((NAMESERVER, 53))
             tcp = stack.enter_context(socket.create_server((NAMESERVER, 53)))
             udp.setblocking(False)
             tcp.setblocking(False)
+            self.flow_log = flows.open_log()
             stack.pop_all()
         self.dns_sockets = udp, tcp
 
@@ -132,26 +134,29 @@ class Slot:
             kernel.set_sysctl("ipv4/route/flush", "1")
             if self.address is None:
                 return
-            self.close_dns()
+            self.close_sockets()
             if self.has_rules:
                 kernel.apply_rules(default_sets)
                 self.has_rules = False
             had_flows = _forget_flows()
-            self._bind_dns()
+            self._bind_sockets()
         if had_flows:
             _forget_host_flows(self.address)
 
     def disconnect(self) -> None:
-        self.close_dns()
+        self.close_sockets()
         delete_links([self.link_name])
         if self.address is not None:
             _forget_host_flows(self.address)
         self.address = None
 
-    def close_dns(self) -> None:
+    def close_sockets(self) -> None:
         for listener in self.dns_sockets or ():
             listener.close()
         self.dns_sockets = None
+        if self.flow_log:
+            self.flow_log.close()
+        self.flow_log = None
 
 
 def _forget_flows() -> bool:
@@ -173,7 +178,7 @@ def destroy(slots: Iterable[Slot]) -> None:
     slots = list(slots)
     # With the namespaces gone first, the kernel removes their links in one batch.
     for slot in slots:
-        slot.close_dns()
+        slot.close_sockets()
         kernel.remove_namespace(slot.namespace)
     for slot in slots:
         slot.disconnect()

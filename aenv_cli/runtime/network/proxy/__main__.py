@@ -1,0 +1,3 @@
+from aenv_cli.runtime.network.proxy.server import main
+
+main()
