@@ -150,6 +150,8 @@ class Settings:
     trim_cache: bool = True
     # How long a removed sandbox's history, and the snapshots of its recorded steps, are kept.
     history_hours: int = 24
+    # How long a volume that was copied for a fork outlives its last sandbox.
+    volume_copy_hours: int = 24
     # With less disk space than this left, the node drops what it can fetch or make again. 0 is off.
     disk_reserve_mb: int = 1024
     # How disks reach the VMM; `auto` is FUSE.

@@ -111,6 +111,8 @@ static const struct {
     [44] = {.task = cache_trim},                        /* TRIM_CACHE */
     [45] = {.direct = private_addresses},               /* PRIVATE_ADDRESSES */
     [46] = {.direct = folders_mount},                   /* FOLDERS */
+    [47] = {.task = volume_mount},                      /* MOUNT_VOLUME */
+    [48] = {.task = volume_flush},                      /* FLUSH_VOLUME */
 };
 
 uint8_t requests_last_operation(void)

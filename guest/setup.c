@@ -48,7 +48,7 @@ static void reuse_freed_blocks(const char *device)
     write_text(AT_FDCWD, path, "2147483647");
 }
 
-static int mount_disk(const char *device, const char *path, bool read_only)
+int mount_disk(const char *device, const char *path, bool read_only)
 {
     /* Access times would dirty the disk's next layer, and prefetching the memory's. */
     const char *options = read_only ? "no_prefetch_block_bitmaps" : "no_prefetch_block_bitmaps,discard";
@@ -119,7 +119,7 @@ static struct failure cover_etc_files(void)
     return FAILURE(error, "mount /etc/hosts, /etc/hostname and /etc/resolv.conf");
 }
 
-static int narrow_mount(const char *path, const char *sub_path)
+int narrow_mount(const char *path, const char *sub_path)
 {
     char inner[PATH_MAX];
     if (snprintf(inner, sizeof inner, "%s/%s", path, sub_path) >= (int)sizeof inner)

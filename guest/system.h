@@ -8,6 +8,9 @@
 
 void system_boot(void);
 struct failure system_setup(struct cursor *request);
+int mount_disk(const char *device, const char *path, bool read_only);
+/* Has the mount at `path` show only one of its folders. */
+int narrow_mount(const char *path, const char *sub_path);
 
 void identity_start(void);
 struct failure identity_apply(struct identity *identity);

@@ -36,7 +36,7 @@ task_function entry_stat, entry_list, entry_inodes;
 task_function file_mkdir, file_rename, file_remove, file_symlink, file_link, file_mknod, file_change;
 task_function file_set_xattr, file_remove_xattr, file_read, file_write, file_write_rest;
 task_function batch_write, batch_read;
-task_function mount_attach, mount_detach;
+task_function mount_attach, mount_detach, volume_mount, volume_flush;
 task_function watch_folder;
 
 /* Calls `visit` for what is below `path`, parents first, without following links. It extends `path` as it

@@ -43,14 +43,30 @@ class LayerChain(Record):
         return self
 
 
+class HeldVolume(Record):
+    """The block volume whose content a drive holds."""
+
+    id: str = Field(max_length=64)
+    # The volume that its line of copies began with, and the lease that it had when the drive was filled.
+    origin: str = Field(max_length=64)
+    lease: str = Field(max_length=64)
+    mode: Literal["exclusive", "ro"]
+    size_mb: int
+    # How it is mounted. The drive itself is writable, so that a reader can replay a journal in private.
+    read_only: bool = False
+    seed: bool = False
+
+
 class Drive(Record):
-    """A disk beside the root disk."""
+    """A disk beside the root disk. One without a mount path is kept empty for a volume."""
 
     name: str
     mount_path: str
     read_only: bool = False
     sub_path: str = ""
     volume: LayerChain
+    # An older node drops this field, and takes the drive for a plain one with the same content.
+    holds: HeldVolume | None = None
 
 
 class HealthSchedule(Record):
@@ -113,6 +129,8 @@ class Frozen(Record):
     prefetch: Prefetch | None = None
     # What the guest's DNS caches may hold, so that egress rules by domain let those addresses through.
     learnt_addresses: dict[str, tuple[str, ...]] = {}
+    # Whether its drives were empty when it was saved, so that a restore has to mount their volumes.
+    awaits_volumes: bool = False
     # The guest's addresses on private networks. A restore elsewhere must take them away.
     private_addresses: tuple[str, ...] = ()
 
@@ -162,6 +180,11 @@ class Manifest(Record):
     def successor(self, snapshot_id: str, created: datetime, **changes: object) -> Self:
         fresh = {"id": snapshot_id, "created": created, "labels": {}, "expires_at": None, "main": ""}
         return self.model_copy(update=fresh | changes)
+
+    def without_volumes(self) -> Self:
+        """For a manifest that has no memory."""
+        drives = tuple(drive for drive in self.drives if drive.mount_path and not drive.holds)
+        return self.model_copy(update={"drives": drives})
 
     def as_origin(self) -> Self:
         """Make this the template that its descendants remember."""

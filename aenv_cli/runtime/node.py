@@ -42,13 +42,23 @@ from aenv_cli.runtime.sandbox.timeouts import Timeouts
 from aenv_cli.runtime.snapshot.compaction import Compactor
 from aenv_cli.runtime.snapshot.pushes import Pushes
 from aenv_cli.runtime.templates import Shape, Templates
-from aenv_cli.runtime.volumes import LocalDirectory, Volumes
+from aenv_cli.runtime.volumes import (
+    Attachments,
+    Claims,
+    Contents,
+    CopyExpiry,
+    Directory,
+    LocalDirectory,
+    Volumes,
+)
 
 log = logging.getLogger(__name__)
 
 
 class Node:
-    def __init__(self, core: Core, coordinator: Coordinator) -> None:
+    def __init__(
+        self, core: Core, coordinator: Coordinator, volume_directory: Directory | None = None
+    ) -> None:
         self.home = core.home
         self.settings = core.settings
         self.id = core.node_id
@@ -59,12 +69,31 @@ class Node:
         catalog, records, running, supervisor = core.catalog, core.records, core.running, core.supervisor
         self.snapshots = snapshots = core.snapshots
         self.transfers = transfers = core.transfers
-        self.volumes = Volumes(LocalDirectory(core))
         logs = Logs(core.home.output, core.settings.log_limit_mb << 20, records, snapshots)
         main_launcher = MainLauncher(records, logs)
         saver = Saver(records, snapshots, running, supervisor, main_launcher)
         idle = IdleWatch(records, running, core.activity, saver, core.members)
         memory = MemoryBudget(core.settings, running, core.activity, idle)
+        self.templates = Templates(
+            catalog,
+            snapshots,
+            transfers,
+            supervisor.services,
+            coordinator,
+            default_architecture(core.settings.platform),
+        )
+        stopper = Stopper(records, running, supervisor, core.activity, saver)
+        in_cluster = bool(coordinator.member_id)
+        # In a cluster every checkpoint is in the store, and its chain would grow for ever.
+        compactor = Compactor(
+            catalog, core.layers, core.durability, running, transfers.remotes, skips_stored=not in_cluster
+        )
+        self.pushes = Pushes(core.settings, compactor, transfers)
+        volume_directory = volume_directory or LocalDirectory(core)
+        contents = Contents(core, volume_directory)
+        claims = Claims(core, volume_directory, contents, stopper.end_machine)
+        self.volumes = Volumes(core, volume_directory, contents, claims, self.pushes)
+        attachments = Attachments(core, volume_directory, contents, claims, self.volumes, self.templates)
         starter = Starter(
             records,
             snapshots,
@@ -75,6 +104,7 @@ class Node:
             coordinator,
             main_launcher,
             core.members,
+            attachments,
         )
         timeouts = Timeouts(records, supervisor, saver, coordinator)
         self.sandboxes = Sandboxes(
@@ -93,16 +123,7 @@ class Node:
         self.metrics = GuestMetrics(records, running)
         self.grading = Grading(core, saver, memory)
         self.diffs = Diffs(core.layers, self.sandboxes, snapshots, transfers)
-        self.templates = Templates(
-            catalog,
-            snapshots,
-            transfers,
-            supervisor.services,
-            coordinator,
-            default_architecture(core.settings.platform),
-        )
         followers = Followers(records, running, supervisor, logs)
-        stopper = Stopper(records, running, supervisor, core.activity, saver)
         starts = Starts(core, starter, self.sandboxes, self.ports, main_launcher, stopper)
         self.containers = Containers(
             core.settings,
@@ -125,13 +146,7 @@ class Node:
             self.images, snapshots, core.layers, transfers, self.templates, self.builds, self.sandboxes, Shape
         )
 
-        in_cluster = bool(coordinator.member_id)
         self.networks = Networks(core, self.sandboxes, CatalogDirectory(catalog, records))
-        # In a cluster every checkpoint is in the store, and its chain would grow for ever.
-        compactor = Compactor(
-            catalog, core.layers, core.durability, running, transfers.remotes, skips_stored=not in_cluster
-        )
-        self.pushes = Pushes(core.settings, compactor, transfers)
         # A cluster would take a template's eviction for its removal.
         eviction = Eviction(core, compactor, self.templates, evicts_templates=not in_cluster)
         self.disk_usage = DiskUsage(core, compactor, eviction)
@@ -150,6 +165,7 @@ class Node:
             compactor,
             eviction,
             SnapshotExpiry(snapshots),
+            CopyExpiry(self.volumes),
             self.ports,
         )
         self._finish_upgrade = partial(leave_overwritten_storage, core, saver, self.sandboxes)

@@ -207,7 +207,9 @@ class SandboxOptions(Record):
 
     def for_fork(self, timeout: int | None) -> "SandboxOptions":
         timeout = self.timeout if timeout is None else timeout
-        return self.without_networks().model_copy(update={"name": "", "ports": (), "timeout": timeout})
+        mounts = tuple(mount.but(is_inherited=mount.kind == "block") for mount in self.mounts)
+        fresh = {"name": "", "ports": (), "timeout": timeout, "mounts": mounts}
+        return self.without_networks().model_copy(update=fresh)
 
 
 class HealthCheck(Record):

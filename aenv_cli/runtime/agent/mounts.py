@@ -7,11 +7,13 @@ from typing import NamedTuple
 from aenv_cli.runtime.agent.channel import SLOW_CALL_SECONDS, Request, call
 from aenv_cli.runtime.agent.errors import file_error, nonsense
 from aenv_cli.runtime.agent.link import Link
+from aenv_cli.runtime.agent.models import Mount
 from aenv_cli.runtime.agent.wire import Op, pack
 
 # The flags of mount(2).
 _NO_SETUID, _NO_DEVICES, _NO_PROGRAMS = 2, 4, 8
 _READ_ONLY, _REMOUNT, _NO_ACCESS_TIMES, _BIND = 1, 32, 1024, 4096
+_VOLUME_READ_ONLY, _VOLUME_SEED = 1, 2
 # The options that are flags: each with its bit, and whether it sets or clears that.
 _FLAGS = {
     word: (bit, word == setting)
@@ -70,6 +72,18 @@ class Mounts:
         await call(
             self._link, Request(Op.MOUNT, payload, f"mount at {target!r}", file_error), SLOW_CALL_SECONDS
         )
+
+    async def volume(self, name: str, mount: Mount, *, seed: bool) -> None:
+        """This one makes its target. With `seed`, an empty volume gets a copy of what the mount covers."""
+        flags = _VOLUME_READ_ONLY * mount.read_only | _VOLUME_SEED * seed
+        part = f"folder {mount.sub_path!r} of " if mount.sub_path else ""
+        payload = pack(mount.device, mount.path, mount.sub_path, flags)
+        request = Request(Op.MOUNT_VOLUME, payload, f"mount {part}volume {name} at {mount.path}", file_error)
+        await call(self._link, request, SLOW_CALL_SECONDS)
+
+    async def flush(self, device: str, path: str, *, empty_journal: bool) -> None:
+        request = Request(Op.FLUSH_VOLUME, pack(device, path, empty_journal), f"flush {path}", file_error)
+        await call(self._link, request, SLOW_CALL_SECONDS)
 
     async def unmount(self, target: str) -> None:
         """A disk that nothing else uses is flushed by the time this returns."""

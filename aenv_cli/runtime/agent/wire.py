@@ -104,6 +104,8 @@ class Op(IntEnum):
     TRIM_CACHE = 44
     PRIVATE_ADDRESSES = 45
     FOLDERS = 46
+    MOUNT_VOLUME = 47
+    FLUSH_VOLUME = 48
 
 
 # The agents of aenv 0.1 have the operations up to this one, and leave that field of the welcome at 0.

@@ -97,7 +97,7 @@ class Workshop:
         for warning in base.warnings:
             self.log.say(f"Warning: {warning}")
         self._lease.hold_all(base.manifest.layers)
-        return base.manifest
+        return base.manifest.without_volumes()
 
     async def _scratch(self, shape: Shape) -> Manifest:
         settings, architecture = self._host.settings, shape.architecture or self._host.default_architecture

@@ -118,7 +118,7 @@ class ImageFactory:
             shape, saved = self._shape(), self._snapshots.get(disk.id).manifest
             size = {"cpus": shape.cpus or saved.cpus, "memory_mb": shape.memory_mb or saved.memory_mb}
             manifest = derive(saved, frozen=None, parent=parent, config=config, labels=notes, **size)
-            return await self._add(manifest, tags, "tag")
+            return await self._add(manifest.without_volumes(), tags, "tag")
 
     async def build(
         self,

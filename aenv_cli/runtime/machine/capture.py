@@ -98,6 +98,8 @@ class PendingCapture:
         if self._sync:
             await self._flush()
             await stores.await_reads(vmm)
+        # A volume outlives the memory that goes with this snapshot.
+        await self._instance.flush_volumes(empty_journal=not self._with_memory)
         if self._with_memory and await is_worth_trimming(self._instance):
             self._page_map = await trim(self._instance)
             await stores.await_reads(vmm)

@@ -5,12 +5,12 @@ import contextlib
 import logging
 from dataclasses import replace
 from enum import StrEnum
-from string import ascii_lowercase
 
 from aenv_cli.errors import AenvError, GuestUnresponsive, NotFound
 from aenv_cli.registry.manifest import LayerChain, Manifest, Prefetch, Run
-from aenv_cli.runtime.agent import Agent, GuestNetwork, Identity, Mount, Op
+from aenv_cli.runtime.agent import Agent, GuestNetwork, Identity, Op
 from aenv_cli.runtime.extension import Launch
+from aenv_cli.runtime.machine.drives import boot_mounts, flush_volumes, has_writable_volumes, mount_volumes
 from aenv_cli.runtime.machine.merges import Merges
 from aenv_cli.runtime.machine.outages import StoreWatch
 from aenv_cli.runtime.machine.resources import MachineResources
@@ -180,6 +180,8 @@ class Instance:
         )
         try:
             await (self.agent() if frozen else self._set_up())
+            if not frozen or frozen.awaits_volumes:
+                await self.mount_volumes()
             if self.private_addresses != tuple(map(str, self.peering.addresses)):
                 await self._give_private_addresses()
         except GuestUnresponsive as error:
@@ -275,13 +277,23 @@ class Instance:
 
     async def _set_up(self) -> None:
         self._agent = await Agent.connect(self.machine.dial, timeout=ANSWER_TIMEOUT)
-        mounts = [
-            Mount(f"/dev/vd{letter}", drive.mount_path, drive.read_only, drive.sub_path)
-            for letter, drive in zip(ascii_lowercase[1:], self.manifest.drives, strict=False)
-        ]
         network = GuestNetwork(GUEST_ADDRESS, GUEST_PREFIX, GATEWAY, NAMESERVER)
         await self._agent.refresh(self._identity)
-        await self._agent.setup(drives=mounts, network=network, init=self.manifest.init)
+        await self._agent.setup(drives=boot_mounts(self.manifest), network=network, init=self.manifest.init)
+
+    async def mount_volumes(self, below: str = "") -> None:
+        """With `below`, mount again those that a mount at that path has covered."""
+        await mount_volumes(await self.agent(), self.manifest, below)
+
+    async def flush_volumes(self, *, empty_journal: bool) -> None:
+        """A guest that fails to must not keep its sandbox from being saved or removed."""
+        if has_writable_volumes(self.manifest):
+            try:
+                await flush_volumes(await self.agent(), self.manifest, empty_journal=empty_journal)
+            except (AenvError, TimeoutError) as error:
+                log.warning(
+                    "%s has not flushed its volumes: %s", self.hostname, str(error) or "it is too slow"
+                )
 
     def _hold(self, *chains: LayerChain) -> None:
         for chain in chains:

@@ -73,7 +73,8 @@ class Launcher:
 
     def _specs_for(self, snapshot: Snapshot, sandbox: Sandbox) -> list[StandbySpec]:
         """Return the kinds of standby that may serve, the best first."""
-        if snapshot.kind == "internal":
+        # The one that a start has put volumes into is no sandbox's own, and has its template's memory.
+        if snapshot.kind == "internal" and (snapshot.sandbox_id or not snapshot.manifest.drives):
             sharing = [False]
         elif snapshot.kind == "snapshot" and sandbox.id in self._running:
             sharing = [True, False]  # A rollback often goes to a snapshot that nothing has restored yet.

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from aenv_cli.errors import AenvError, Conflict, InvalidInput, LimitExceeded
 from aenv_cli.runtime.coordinator import Coordinator
+from aenv_cli.runtime.machine.drives import has_newer_volumes
 from aenv_cli.runtime.machine.guest import Guest
 from aenv_cli.runtime.machine.instance import Instance
 from aenv_cli.runtime.machine.outages import describe_failure
@@ -48,6 +49,7 @@ from aenv_cli.runtime.vmm.console import CONSOLE_LOG
 log = logging.getLogger(__name__)
 
 FORK_LIMIT = 1024
+_BOOTED = "it has booted from the disks that its crash left, so that its volumes keep their newest writes"
 
 
 class Sandboxes:
@@ -112,7 +114,8 @@ class Sandboxes:
             main=main, node=self._coordinator.member_id
         )
         with self._snapshots.pinning(snapshot.id):
-            async with self._coordinator.admit(sandbox, snapshot):
+            volumes = self._starter.volumes.registered(sandbox, snapshot)
+            async with self._coordinator.admit(sandbox, snapshot), volumes as sandbox:
                 created = self._records.commit(sandbox, f"created from {template.label}")
         return created.but(warnings=template.warnings)
 
@@ -198,9 +201,13 @@ class Sandboxes:
 
     async def _resume(self, sandbox: Sandbox, timeout: int | None, cold: bool, **size: int) -> Sandbox:
         snapshot = self._snapshots.get(sandbox.snapshot_id)
-        if cold or not snapshot.manifest.frozen:
-            snapshot = self._snapshots.add_cold(self._snapshots.get(sandbox.newest_disk_id), **size)
-        return await self._starter.run(sandbox, snapshot, "resumed", sandbox.id, timeout)
+        newest = self._snapshots.get(sandbox.newest_disk_id) if sandbox.state == "crashed" else snapshot
+        # The memory of a crashed one's last snapshot would take its volumes back with it.
+        keeps_volumes = not cold and has_newer_volumes(newest.manifest, snapshot.manifest)
+        if cold or keeps_volumes or not snapshot.manifest.frozen:
+            snapshot = self._snapshots.add_cold(newest, **size)
+        resumed = await self._starter.run(sandbox, snapshot, "resumed", sandbox.id, timeout)
+        return resumed.but(warnings=(_BOOTED, *resumed.warnings)) if keeps_volumes else resumed
 
     @uninterruptible
     async def snapshot(
@@ -314,7 +321,7 @@ class Sandboxes:
             snapshot = self._snapshots.find(target)
             event = f"rolled back to {snapshot.label}"
             return await self._starter.run(
-                sandbox.but(parent_id=snapshot.id), snapshot, event, snapshot.label
+                sandbox.but(parent_id=snapshot.id), snapshot, event, snapshot.label, rolls_back=True
             )
 
     @uninterruptible

@@ -13,6 +13,7 @@ from aenv_cli.runtime.sandbox.deadlines import deadline_in
 from aenv_cli.runtime.sandbox.main_process import MainProcesses
 from aenv_cli.runtime.sandbox.members import Members
 from aenv_cli.runtime.sandbox.memory import MemoryBudget
+from aenv_cli.runtime.sandbox.mounts import VolumeMounts
 from aenv_cli.runtime.sandbox.records import SandboxRecords
 from aenv_cli.runtime.sandbox.supervisor import Supervisor
 from aenv_cli.runtime.snapshot.service import Snapshots
@@ -34,6 +35,7 @@ class Starter:
         coordinator: Coordinator,
         main_processes: MainProcesses,
         members: Members,
+        volumes: VolumeMounts,
     ) -> None:
         self._records = records
         self._snapshots = snapshots
@@ -44,6 +46,7 @@ class Starter:
         self._coordinator = coordinator
         self._main_processes = main_processes
         self._members = members
+        self.volumes = volumes
         self.starts = Tally()
         self._closed = False
 
@@ -57,12 +60,14 @@ class Starter:
         *,
         main: bool = True,
         in_crowd: bool = False,
+        rolls_back: bool = False,
     ) -> Sandbox:
         """A machine that the sandbox had goes only once the new one answers.
 
         Without `timeout` a live sandbox keeps its deadline, and another gets the timeout of its options.
         Its main process starts, unless the snapshot has a running one or `main` is False.
         `in_crowd` tells that others start from the same snapshot just now.
+        With `rolls_back`, its volumes go back to what the snapshot has of them.
         """
         if self._closed:
             raise NodeStopping("the node is stopping", hint="try again in a moment")
@@ -74,7 +79,8 @@ class Starter:
                 else nullcontext()
             )
             with step(f"start a machine for sandbox {sandbox.id}"), member:
-                async with self._coordinator.admit(sandbox, snapshot), memory:
+                volumes = self.volumes.attached(sandbox, snapshot, rolls_back=rolls_back)
+                async with self._coordinator.admit(sandbox, snapshot), volumes as (sandbox, snapshot), memory:
                     return await self._launch(sandbox, snapshot.id, event, label, timeout, main, in_crowd)
 
     async def _launch(

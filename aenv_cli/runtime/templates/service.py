@@ -23,6 +23,7 @@ from aenv_cli.runtime.boot import agent_digest
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.coordinator import Coordinator
 from aenv_cli.runtime.machine.capture import Capture
+from aenv_cli.runtime.machine.drives import VOLUME_DRIVE_BYTES
 from aenv_cli.runtime.machine.services import GetServices, HostServices
 from aenv_cli.runtime.projects import current_project, qualified
 from aenv_cli.runtime.records import Snapshot, SnapshotKind, check_name, is_id, new_id, now
@@ -379,6 +380,17 @@ class Templates:
                 return snapshot
             cold = derive(manifest, frozen=None, parent=snapshot.id, **changes)
             return await self.baked(cold, "cached", Readiness(), owner=snapshot.id)
+
+    async def with_empty_drives(self, template: Snapshot, count: int) -> Snapshot:
+        """Return a form of a template, or of one of its forms, that has booted with drives for volumes."""
+        manifest = self._snapshots.get(template.id).manifest
+        owner = template.id if template.kind == "template" else manifest.parent
+        cold = derive(manifest, frozen=None, parent=owner).without_volumes()
+        empty = Drive(name="", mount_path="", volume=LayerChain(size=VOLUME_DRIVE_BYTES))
+        drives = (*cold.drives, *[empty] * count)
+        return await self.baked(
+            cold.model_copy(update={"drives": drives}), "cached", Readiness(), owner=owner
+        )
 
     async def cold(
         self,

@@ -1,7 +1,24 @@
 """Volumes: storage that outlives sandboxes, and that they mount."""
 
 from aenv_cli.runtime.catalog.volumes import Claim, Volume, VolumeKind, VolumeMode
+from aenv_cli.runtime.volumes.attachment import Attachments
+from aenv_cli.runtime.volumes.claims import Claims
+from aenv_cli.runtime.volumes.contents import Contents
 from aenv_cli.runtime.volumes.directory import Directory, LocalDirectory
-from aenv_cli.runtime.volumes.service import Volumes
+from aenv_cli.runtime.volumes.expiry import CopyExpiry
+from aenv_cli.runtime.volumes.service import VolumeRecipe, Volumes
 
-__all__ = ["Claim", "Directory", "LocalDirectory", "Volume", "VolumeKind", "VolumeMode", "Volumes"]
+__all__ = [
+    "Attachments",
+    "Claim",
+    "Claims",
+    "Contents",
+    "CopyExpiry",
+    "Directory",
+    "LocalDirectory",
+    "Volume",
+    "VolumeKind",
+    "VolumeMode",
+    "VolumeRecipe",
+    "Volumes",
+]

@@ -1,10 +1,32 @@
 """Where volumes' records are kept: in the catalog, or for a cluster in etcd."""
 
-from typing import Protocol
+from collections.abc import Awaitable, Callable
+from typing import Literal, Protocol
 
-from aenv_cli.errors import Conflict
+from aenv_cli.errors import Conflict, NotFound
+from aenv_cli.registry.manifest import Record
 from aenv_cli.runtime.catalog.volumes import Claim, Volume
 from aenv_cli.runtime.core import Core
+
+# A stopped sandbox still mounts its volumes, but leaves their places to others.
+Standing = Literal["holding", "stopped", "gone"]
+# What is asked of it: its place, which only a stopped one gives up, or that it saves what it has written.
+Wish = Literal["nothing", "place", "content"]
+
+
+class Question(Record):
+    """For the node of a sandbox that has a claim on a volume."""
+
+    volume_id: str
+    sandbox_id: str
+    wants: Wish
+
+
+Answer = Callable[[Question], Awaitable[Standing]]
+
+
+def no_volume(reference: str) -> NotFound:
+    return NotFound(f"no volume {reference!r}", hint="`aenv volume ls` lists the volumes")
 
 
 def name_taken(volume: Volume) -> Conflict:
@@ -36,6 +58,9 @@ class Directory(Protocol):
 
     async def fetch(self, volume: Volume) -> None:
         """Make the snapshot with its content known to this node. The caller pins it."""
+
+    async def ask(self, question: Question, claimed_on: str, answer_here: Answer) -> Standing:
+        """Put a question to the sandbox's node, which is `claimed_on` unless it has moved."""
 
 
 class LocalDirectory:
@@ -89,3 +114,6 @@ class LocalDirectory:
 
     async def fetch(self, volume: Volume) -> None:
         """The catalog has it."""
+
+    async def ask(self, question: Question, claimed_on: str, answer_here: Answer) -> Standing:
+        return await answer_here(question)
