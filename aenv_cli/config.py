@@ -63,6 +63,11 @@ class Home:
         return self.root / "cache"
 
     @property
+    def folders(self) -> Path:
+        """It holds the content of folder volumes, by their IDs."""
+        return self.root / "folders"
+
+    @property
     def remotes(self) -> Path:
         return self.root / "remotes"
 

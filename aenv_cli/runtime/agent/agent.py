@@ -3,7 +3,7 @@
 import asyncio
 import errno
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from ipaddress import IPv4Address, IPv4Interface
@@ -64,15 +64,22 @@ class Agent:
 
     @classmethod
     async def connect(
-        cls, dial: Dial, *, timeout: float, identity: Identity | None = None, has_folders: bool = False
+        cls,
+        dial: Dial,
+        *,
+        timeout: float,
+        identity: Identity | None = None,
+        serve_folders: Callable[[Self], Awaitable[None]] | None = None,
     ) -> Self:
         """Start a new session, which ends any earlier one. The refresh of `identity` rides on the hello.
 
-        Without `has_folders` the guest unmounts its shared folders. With it, they wait for their channel.
+        Without `serve_folders` the guest unmounts its shared folders.
         """
         agent = cls(Link(dial))
         try:
-            waited = await agent._link.connect(timeout, identity, has_folders)
+            waited = await agent._link.connect(timeout, identity, serve_folders is not None)
+            if serve_folders:  # First, since a command that is starting may keep the agent waiting for one.
+                await serve_folders(agent)
             if identity and waited > _MAX_CLOCK_LAG:
                 await agent.refresh(identity)
         except BaseException:

@@ -1,6 +1,6 @@
 """Shared folders: files of the host that guests read and write while they run. See docs/folders.md."""
 
-from aenv_cli.runtime.folders.shares import Share
+from aenv_cli.runtime.folders.shares import Share, shares_of
 from aenv_cli.runtime.folders.sharing import SharedFolders
 
-__all__ = ["Share", "SharedFolders"]
+__all__ = ["Share", "SharedFolders", "shares_of"]

@@ -6,11 +6,14 @@ import os
 import stat
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from aenv_cli.config import Home
 from aenv_cli.errors import InvalidInput, Unsupported
 from aenv_cli.runtime.agent.errors import describe
 from aenv_cli.runtime.agent.folders import FolderMount
 from aenv_cli.runtime.folders.files import Folder
+from aenv_cli.runtime.records import Sandbox
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,20 @@ class Share:
                 hint="a socket, a FIFO or a device of the host cannot be used from a virtual machine",
             )
         return stat.S_ISREG(mode)
+
+
+def shares_of(home: Home, sandbox: Sandbox, *, sealed: bool = False) -> list[Share]:
+    """They come from the sandbox's record, and never from a snapshot, which anybody may have written."""
+    return [
+        Share(
+            str(Path(one.host_path or home.folders / one.volume_id, one.sub_path)),
+            one.path,
+            one.read_only,
+            sealed,
+        )
+        for one in sandbox.options.mounts
+        if one.is_shared
+    ]
 
 
 def guest_mounts(shares: Sequence[Share], files: Sequence[bool]) -> list[FolderMount]:

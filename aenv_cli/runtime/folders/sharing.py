@@ -42,6 +42,7 @@ class SharedFolders:
         self._has_unconfirmed_changes = False
         self._may_change = asyncio.Event()
         self._may_change.set()
+        self._closed = False
 
     async def check(self) -> None:
         """Before a launch. An adopted machine has its mounts already, whatever became of the sources."""
@@ -60,7 +61,8 @@ class SharedFolders:
 
     def stay_connected(self) -> None:
         """A guest that waits for a file needs a session, even if nobody else calls it."""
-        self._keeper = self._keeper or in_background(self._keep_connected(), "serve the shared folders")
+        if not (self._keeper or self._closed):
+            self._keeper = in_background(self._keep_connected(), "serve the shared folders")
 
     async def _keep_connected(self) -> None:
         while True:
@@ -118,6 +120,9 @@ class SharedFolders:
             task.cancel()
 
     def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
         if self._keeper:
             self._keeper.cancel()
         self._cancel_requests()

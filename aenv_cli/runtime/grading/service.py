@@ -18,6 +18,7 @@ from aenv_cli.registry.manifest import LayerChain, Manifest
 from aenv_cli.runtime.agent import GuestFileError, Op
 from aenv_cli.runtime.containers.setup import prepare
 from aenv_cli.runtime.core import Core
+from aenv_cli.runtime.folders import shares_of
 from aenv_cli.runtime.grading import repairing
 from aenv_cli.runtime.grading.hidden import HiddenFiles
 from aenv_cli.runtime.grading.paths import absolute, check_on_root_disk, own_mounts
@@ -85,9 +86,11 @@ class Grading:
                 sandbox, manifest = await self._state_of(sandbox_id, seal, lease)
                 baseline = await self._baseline(sandbox, manifest, seal, lease)
                 host = await self._supervisor.services()
+                # The sandbox could read what a grader left in a folder, such as the hidden files.
+                shares = shares_of(host.home, sandbox, sealed=True)
                 async with self._memory.reserving():
                     instance = await stack.enter_async_context(
-                        clone(host, manifest, hostname=sandbox.hostname)
+                        clone(host, manifest, hostname=sandbox.hostname, shares=shares)
                     )
             await stack.enter_async_context(watched(instance))
             guest = await guest_of(sandbox, instance)
@@ -179,7 +182,8 @@ async def _repair(
     folder = posixpath.join("/", seal.cwd or guest.config.workdir)
     hidden = [replace(one, path=absolute(one.path, folder)) for one in seal.hidden.records]
     protect = [absolute(pattern, folder) for pattern in seal.protect]
-    mounts, agent = own_mounts(instance.manifest), guest.agent
+    shared = [share.target for share in instance.folders.shares] if instance.folders else []
+    mounts, agent = [*own_mounts(instance.manifest), *shared], guest.agent
     # The snapshot is in no catalog. The clone holds its layers, which go with it.
     disk = (await capture(instance, lambda _: None, sync=True, memory=False)).disk
     repairs = await in_thread(lambda _: find_repairs(lease, baseline, disk, protect, hidden, mounts))

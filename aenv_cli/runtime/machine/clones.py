@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from aenv_cli.errors import InvalidInput
 from aenv_cli.registry.manifest import Manifest, Prefetch
+from aenv_cli.runtime.folders import Share
 from aenv_cli.runtime.machine.guest import Guest
 from aenv_cli.runtime.machine.instance import Instance
 from aenv_cli.runtime.machine.services import HostServices
@@ -17,11 +18,18 @@ _CANNOT_RUN = (126, 127)
 
 @contextlib.asynccontextmanager
 async def clone(
-    host: HostServices, manifest: Manifest, *, hostname: str = "clone", recording: bool = False
+    host: HostServices,
+    manifest: Manifest,
+    *,
+    hostname: str = "clone",
+    recording: bool = False,
+    shares: Sequence[Share] = (),
 ) -> AsyncIterator[Instance]:
     # The snapshot's processes run for a moment, and must not repeat a request of theirs to the world.
     closed = EgressRules.parse(internet=False)
-    instance = await Instance.launch(host, manifest, hostname=hostname, egress=closed, recording=recording)
+    instance = await Instance.launch(
+        host, manifest, hostname=hostname, egress=closed, recording=recording, shares=shares
+    )
     try:
         yield instance
     finally:

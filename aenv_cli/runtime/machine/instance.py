@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from enum import StrEnum
 
@@ -10,6 +11,7 @@ from aenv_cli.errors import AenvError, GuestUnresponsive, NotFound
 from aenv_cli.registry.manifest import LayerChain, Manifest, Prefetch, Run
 from aenv_cli.runtime.agent import Agent, GuestNetwork, Identity, Op
 from aenv_cli.runtime.extension import Launch
+from aenv_cli.runtime.folders import Share, SharedFolders
 from aenv_cli.runtime.machine.drives import boot_mounts, flush_volumes, has_writable_volumes, mount_volumes
 from aenv_cli.runtime.machine.merges import Merges
 from aenv_cli.runtime.machine.outages import StoreWatch
@@ -65,6 +67,7 @@ class Instance:
         # What the guest has been given of that, and whether its agent is too old to take it.
         self.private_addresses = manifest.frozen.private_addresses if manifest.frozen else ()
         self.lacks_private_addresses = False
+        self.folders: SharedFolders | None = None
         self._merges = Merges()
         self.ending: Ending | None = None
         self.stores = StoreWatch(self.storage, resources.attachments, host.urgency)
@@ -96,6 +99,7 @@ class Instance:
         standby: Standby | None = None,
         announced: Launch | None = None,
         peering: Peering | None = None,
+        shares: Sequence[Share] = (),
     ) -> "Instance":
         """Restore a snapshot, or boot it if it has no memory. Return once a command can run.
 
@@ -110,7 +114,10 @@ class Instance:
             resources = standby.resources if standby else _resources_for(host, manifest, new_id())
             instance = cls(host, manifest, resources, hostname)
             instance.peering = peering or instance.peering
+            instance._share(shares)
             try:
+                if instance.folders:
+                    await instance.folders.check()
                 if manifest.frozen:
                     check_restorable(label or manifest.id, manifest.frozen.platform, platform)
                 await instance.stores.run(
@@ -125,6 +132,9 @@ class Instance:
                 if not (retries and isinstance(error, AenvError) and sign in console):
                     raise
                 standby, retries = None, retries - 1
+
+    def _share(self, shares: Sequence[Share]) -> None:
+        self.folders = SharedFolders(shares, self.folder, self.agent) if shares else None
 
     def _console_tail(self) -> str:
         try:
@@ -141,6 +151,7 @@ class Instance:
         process: VmProcess,
         *,
         hostname: str,
+        shares: Sequence[Share] = (),
     ) -> "Instance":
         instance = cls(host, manifest, _resources_for(host, manifest, record.name), hostname)
         instance.record = record
@@ -149,6 +160,7 @@ class Instance:
         memory = attached.get(instance._resources.memory_name)
         instance.restored_layers = memory.layers if memory else ()
         await instance._resources.own(await instance.vmm.adopt(instance.folder, process))
+        instance._share(shares)
         in_background(instance._thaw_after_adoption(), f"wake machine {record.name}")
         return instance
 
@@ -156,6 +168,8 @@ class Instance:
         """The last node may have died in the middle of a snapshot."""
         async with self.capturing:
             await self._thaw_machine()
+        if self.folders:
+            self.folders.stay_connected()
 
     async def _launch(
         self, egress: EgressRules, recording: bool, standby: Standby | None, announced: Launch | None
@@ -179,9 +193,7 @@ class Instance:
             platform=self.vmm.platform,
         )
         try:
-            await (self.agent() if frozen else self._set_up())
-            if not frozen or frozen.awaits_volumes:
-                await self.mount_volumes()
+            await (self.agent() if frozen and not frozen.awaits_volumes else self._mount_all())
             if self.private_addresses != tuple(map(str, self.peering.addresses)):
                 await self._give_private_addresses()
         except GuestUnresponsive as error:
@@ -281,6 +293,20 @@ class Instance:
         await self._agent.refresh(self._identity)
         await self._agent.setup(drives=boot_mounts(self.manifest), network=network, init=self.manifest.init)
 
+    async def _mount_all(self) -> None:
+        """For a guest that has no volume and no shared folder yet. Either may lie within the other."""
+        if self.manifest.frozen:
+            self._agent = await Agent.connect(
+                self.machine.dial, timeout=ANSWER_TIMEOUT, identity=self._identity
+            )
+        else:
+            await self._set_up()
+        await self.mount_volumes()
+        if self.folders:
+            await self.folders.serve(await self.agent())
+            for share in self.folders.shares:
+                await self.mount_volumes(below=share.target)
+
     async def mount_volumes(self, below: str = "") -> None:
         """With `below`, mount again those that a mount at that path has covered."""
         await mount_volumes(await self.agent(), self.manifest, below)
@@ -304,7 +330,10 @@ class Instance:
         async with self._connecting:
             if self._agent is None or self._agent.closed:
                 self._agent = await Agent.connect(
-                    self.machine.dial, timeout=ANSWER_TIMEOUT, identity=self._identity
+                    self.machine.dial,
+                    timeout=ANSWER_TIMEOUT,
+                    identity=self._identity,
+                    serve_folders=self.folders.serve if self.folders else None,
                 )
             return self._agent
 
@@ -325,13 +354,20 @@ class Instance:
         self.manifest = manifest
 
     async def settle_output(self, *, hold: bool) -> None:
-        """Put into the guest how far its commands have been read. With `hold`, that stands until a thaw."""
+        """Put into the guest how far its commands have been read. With `hold`, that stands until a thaw.
+
+        Changes to its shared folders wait for the thaw in any case.
+        """
         if self._agent and not self._agent.closed:
             await self._agent.settle(hold=hold)
+        if self.folders:
+            await self.folders.hold()
 
     async def thaw(self) -> None:
         if self._agent:
             self._agent.release()
+        if self.folders:
+            self.folders.release()
         await self._thaw_machine()
         if self._agent and not self._agent.closed:
             in_background(self._catch_up(self._agent), f"set the clock of machine {self.name}")
@@ -354,6 +390,8 @@ class Instance:
 
     async def destroy(self, ending: Ending | None = None) -> None:
         self.ending = ending
+        if self.folders:
+            self.folders.close()
         if self._agent:
             self._agent.close()
         await self._resources.close()

@@ -8,6 +8,7 @@ from functools import partial
 
 from aenv_cli.errors import AenvError
 from aenv_cli.runtime.extension import Launch
+from aenv_cli.runtime.folders import shares_of
 from aenv_cli.runtime.machine.guest import Guest
 from aenv_cli.runtime.machine.instance import Instance
 from aenv_cli.runtime.machine.pool import Pools
@@ -47,6 +48,7 @@ class Launcher:
     ) -> Instance:
         """`in_crowd` is for a fork's children, which come all at once and must share their memory."""
         hostname, egress = sandbox.hostname, sandbox.options.egress_in_force
+        shares = shares_of(host.home, sandbox)
         launch = partial(
             Instance.launch,
             host,
@@ -55,13 +57,14 @@ class Launcher:
             egress=egress,
             label=label,
             peering=peering,
+            shares=shares,
         )
         options = sandbox.options
         if options.extension_params:  # They may stand for a firewall, so a start without it would mislead.
             host.require_extension()
         if host.extension or options.boot_args:
             return await launch(announced=Launch(sandbox.id, options.extension_params, options.boot_args))
-        if instance := await self._take_ready(host, snapshot, hostname, egress, peering):
+        if not shares and (instance := await self._take_ready(host, snapshot, hostname, egress, peering)):
             return instance
         specs = [] if in_crowd or not host.settings.standby_machines else self._specs_for(snapshot, sandbox)
         instance = await launch(standby=await self._take_standby(specs))

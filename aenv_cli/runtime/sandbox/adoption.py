@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from aenv_cli.errors import NoSpace
 from aenv_cli.registry.layers import LayerStore, Lease
 from aenv_cli.runtime.catalog.startup_cleanup import BEFORE_REBOOT
+from aenv_cli.runtime.folders import shares_of
 from aenv_cli.runtime.machine.instance import Instance
 from aenv_cli.runtime.machine.resources import disk_names, memory_name
 from aenv_cli.runtime.machine.running import RunningMachines
@@ -77,7 +78,8 @@ class Adoption:
         names = [name for name in disk_names(record.name, len(base.drives)) if name in attached]
         process = VmProcess.find(record.pid, record.started)
         if process and names:
-            return await Instance.adopt(host, base, record, process, hostname=sandbox.hostname)
+            shares = shares_of(host.home, sandbox)
+            return await Instance.adopt(host, base, record, process, hostname=sandbox.hostname, shares=shares)
         if names:
             failure = await host.storage.last_failure([*names, memory_name(record.name)])
             crash = Crash.of_exit(machines_folder(host.home) / record.name).after(failure)
