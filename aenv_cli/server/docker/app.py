@@ -5,7 +5,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aenv_cli.errors import InvalidInput
 from aenv_cli.server.context import Service
-from aenv_cli.server.docker import containers, events, images, processes, system, unsupported
+from aenv_cli.server.docker import (
+    containers,
+    events,
+    images,
+    networks,
+    processes,
+    system,
+    unsupported,
+    volumes,
+)
 from aenv_cli.server.docker.errors import error_response, handle_errors
 from aenv_cli.server.docker.paths import API_VERSION, OLDEST_API_VERSION, dotted, is_docker, split_version
 from aenv_cli.server.docker.processes.executions import Executions
@@ -18,6 +27,8 @@ ROUTERS = (
     events.router,
     *containers.routers,
     *images.routers,
+    networks.router,
+    volumes.router,
     unsupported.router,
 )
 

@@ -1,7 +1,7 @@
 """The routes about containers."""
 
 from aenv_cli.server.context import Router
-from aenv_cli.server.docker.containers import creation, files, lifecycle, listing, networks, stats, top
+from aenv_cli.server.docker.containers import creation, files, lifecycle, listing, stats, top
 
 routers: list[Router] = [
     creation.router,
@@ -10,5 +10,4 @@ routers: list[Router] = [
     files.router,
     top.router,
     stats.router,
-    networks.router,
 ]

@@ -8,13 +8,12 @@ from fastapi import Request, Response
 
 from aenv_cli.architectures import parse_platform
 from aenv_cli.errors import Conflict, InvalidInput
-from aenv_cli.runtime.network import EgressRules
 from aenv_cli.runtime.records import SandboxOptions, long_id
 from aenv_cli.server.context import NodeDep, access_for
 from aenv_cli.server.docker.containers import options
 from aenv_cli.server.docker.containers.guest_options import guest_settings
 from aenv_cli.server.docker.containers.merging import main_spec, merged, variables
-from aenv_cli.server.docker.containers.networking import network_for
+from aenv_cli.server.docker.containers.networking import CLOSED, NONE, known_hosts, placement_for
 from aenv_cli.server.docker.containers.ports import to_publish
 from aenv_cli.server.docker.containers.request import Config, Create
 from aenv_cli.server.docker.containers.stored import Stored
@@ -62,14 +61,14 @@ async def create(
     architecture = parse_platform(platform)
     if not body.image:
         raise InvalidInput("config cannot be empty in order to create a container")
-    network, membership = await network_for(node, body)
+    placement = await placement_for(node, body)
     image = await node.images.to_run(body.image, access_for(request), architecture)
     image_config = config_of(image.config)
     config = merged(body, Config.model_validate(image_config))
 
     warnings, ports = [], to_publish(host, config.exposed_ports)
-    if ports and network.internal:
-        warnings, ports = [f"Published ports are discarded on the network {network.name}"], ()
+    if ports and placement.closed_by:
+        warnings, ports = [f"Published ports are discarded on the network {placement.closed_by}"], ()
     check_host_ports(request, [port.host_port for port in ports])
     chosen = SandboxOptions(
         name=name,
@@ -78,22 +77,21 @@ async def create(
         metadata=config.labels,
         env=variables(body.env),
         ports=ports,
-        extra=membership.as_extra(),
     )
-    if network.internal:  # Otherwise a snapshot's own rules hold.
-        chosen = chosen.model_copy(update={"egress": EgressRules.parse(internet=False)})
+    if placement.closed_by == NONE.name:  # Otherwise a snapshot's own rules hold.
+        chosen = chosen.model_copy(update={"egress": CLOSED})
     stored = Stored(
         config=_as_shown(config) | {"Volumes": image_config.get("Volumes")},
         host_config=host.model_dump(mode="json", by_alias=True),
     )
-    own_names = filter(None, (name, *membership.aliases) if membership.is_named else ())
-    spec = main_spec(config, host).model_copy(
-        update={"guest": guest_settings(config, host, dict.fromkeys(own_names)), "extra": stored.as_extra()}
-    )
-    with taking_name(name):
-        node.sandboxes.check_name(name)  # Before a boot in another size.
-        snapshot = await node.containers.sized(image.snapshot, spec)
-        container = await node.containers.create(snapshot, chosen, spec, template=image.snapshot)
+    async with node.networks.joining(placement.joins) as memberships:
+        guest = guest_settings(config, host, known_hosts(node, name, memberships, placement.links))
+        spec = main_spec(config, host).model_copy(update={"guest": guest, "extra": stored.as_extra()})
+        chosen = chosen.model_copy(update={"networks": memberships})
+        with taking_name(name):
+            node.sandboxes.check_name(name)  # Before a boot in another size.
+            snapshot = await node.containers.sized(image.snapshot, spec)
+            container = await node.containers.create(snapshot, chosen, spec, template=image.snapshot)
     return json_response({"Id": long_id(container.id), "Warnings": [*warnings, *container.warnings]}, 201)
 
 

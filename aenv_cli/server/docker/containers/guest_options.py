@@ -35,14 +35,12 @@ _UNCONFINED = {
     "no-new-privileges=false",
 }
 _NO_NEW_PRIVILEGES = {"no-new-privileges", "no-new-privileges=true"}
-# Where the guest's own name leads.
-_OWN_ADDRESS = "127.0.1.1"
 _UNLIMITED = -1
 _MAX_OPEN_FILES = 1 << 20
 
 
-def guest_settings(config: Config, host: HostConfig, aliases: Iterable[str]) -> GuestSettings:
-    """The container reaches itself by the `aliases`."""
+def guest_settings(config: Config, host: HostConfig, hosts: Iterable[tuple[str, str]]) -> GuestSettings:
+    """`hosts` are names with their addresses, beside those of --add-host."""
     security = {option.replace(":", "=", 1) for option in host.security_opt}
     for option in security - _UNCONFINED - _NO_NEW_PRIVILEGES:
         raise refusal(
@@ -53,7 +51,7 @@ def guest_settings(config: Config, host: HostConfig, aliases: Iterable[str]) -> 
         if not re.fullmatch(r"[\w-]+([./][\w-]+)+", name):
             raise InvalidInput(f"{name!r} cannot name a sysctl")
     return GuestSettings(
-        hosts=(*map(_extra_host, host.extra_hosts), *((_word(alias), _OWN_ADDRESS) for alias in aliases)),
+        hosts=(*map(_extra_host, host.extra_hosts), *((_word(name), address) for name, address in hosts)),
         nameservers=tuple(map(_address, host.dns)),
         dns_search=tuple(_word(domain) for domain in host.dns_search if domain != "."),
         dns_options=tuple(map(_word, host.dns_options)),

@@ -15,7 +15,6 @@ from aenv_cli.server.context import NodeDep
 from aenv_cli.server.dispatch import Does
 from aenv_cli.server.docker.containers.creation import checked_name, taking_name
 from aenv_cli.server.docker.containers.lookup import ContainerDep, container_name, is_up, not_running
-from aenv_cli.server.docker.containers.networking import joining_network
 from aenv_cli.server.docker.containers.options import refusal
 from aenv_cli.server.docker.containers.stored import main_of
 from aenv_cli.server.docker.errors import message_of, named
@@ -59,9 +58,8 @@ async def start(container: ContainerDep, node: NodeDep, checkpoint: str = "") ->
         raise refusal("--checkpoint", "`aenv snapshot` and `aenv rollback` save and restore a container")
     if container.status == "paused":
         raise Conflict("cannot start a paused container, try unpause instead")
-    async with joining_network(node, container):
-        with _starting(container):
-            return _done(await node.containers.start(container.id))
+    with _starting(container):
+        return _done(await node.containers.start(container.id))
 
 
 @router.post("/containers/{container}/stop")
@@ -73,9 +71,8 @@ async def stop(container: ContainerDep, node: NodeDep, grace: Grace = None, sign
 @router.post("/containers/{container}/restart")
 async def restart(container: ContainerDep, node: NodeDep, grace: Grace = None, signal: str = "") -> Response:
     number = signal_number(signal) if signal else None
-    async with joining_network(node, container):
-        with _starting(container):
-            await node.containers.restart(container.id, signal=number, timeout=grace)
+    with _starting(container):
+        await node.containers.restart(container.id, signal=number, timeout=grace)
     return _done()
 
 
@@ -144,7 +141,7 @@ async def wait(
 @by_container(Does.REMOVE_SANDBOX)
 async def remove(container: ContainerDep, node: NodeDep, force: Flag = False, link: Flag = False) -> Response:
     if link:
-        raise refusal("--link", "containers cannot reach each other")
+        raise refusal("rm --link", "a link lasts as long as its container")
     if force:
         await node.sandboxes.remove(container.id)
     elif not await node.containers.remove_if_stopped(container.id):

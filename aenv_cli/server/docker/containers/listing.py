@@ -17,7 +17,7 @@ from aenv_cli.server.docker.containers.lookup import (
     find_among,
     is_up,
 )
-from aenv_cli.server.docker.containers.networking import Membership
+from aenv_cli.server.docker.containers.networking import is_on
 from aenv_cli.server.docker.containers.ports import parse_port, port_list
 from aenv_cli.server.docker.containers.stored import Stored, labels_of, main_of
 from aenv_cli.server.docker.containers.views import details, health_of, state_of, summary
@@ -67,7 +67,7 @@ def _test(node: Node, containers: list[Sandbox], name: str, value: str) -> Test:
             image = node.images.look_up(value)
             return lambda one: image is not None and one.template_id == image.snapshot.id
         case "network":
-            return lambda one: Membership.of(one).is_called(value)
+            return lambda one: is_on(one, value)
         case "publish" | "expose":
             return _port_test("PublicPort" if name == "publish" else "PrivatePort", value)
         case "is-task" if value in ("true", "false"):

@@ -1,34 +1,32 @@
-"""Which network a container is on. No container can reach another, so a named network takes one at a time."""
+"""Which networks a container is on. One that is on no private network is on `bridge`, or else on `none`."""
 
-import asyncio
 import hashlib
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Self
-from weakref import WeakValueDictionary
+from typing import NamedTuple
 
-from pydantic import JsonValue
-
-from aenv_cli.errors import Conflict, NotFound
-from aenv_cli.registry.manifest import Record
+from aenv_cli.errors import Conflict, Forbidden, InvalidInput
+from aenv_cli.runtime.network import EgressRules
 from aenv_cli.runtime.node import Node
-from aenv_cli.runtime.private_networks import PrivateNetwork
-from aenv_cli.runtime.records import Sandbox, long_id
+from aenv_cli.runtime.private_networks import Join, PrivateNetwork
+from aenv_cli.runtime.records import Membership, Sandbox, long_id
+from aenv_cli.runtime.tasks import uninterruptible
 from aenv_cli.server.docker.containers import options
-from aenv_cli.server.docker.containers.lookup import container_name, is_up
-from aenv_cli.server.docker.containers.request import Create
+from aenv_cli.server.docker.containers.lookup import container_name, find_container, is_up
+from aenv_cli.server.docker.containers.request import Create, Endpoint
 
-# In a sandbox's options, which a snapshot does not keep: what starts from that is no member.
-_KEY = "dockerNetwork"
-_LOCKS = WeakValueDictionary[str, asyncio.Lock]()
-_ONE_MEMBER = "containers cannot reach each other; run the services in one container"
+CLOSED = EgressRules.parse(internet=False)
+# In the options of a container that has left its last network: the egress rules that it gets back.
+_FORMER_EGRESS = "dockerFormerEgress"
+_NO_IPV6 = "a container has no IPv6"
 _ENDPOINT = {
-    "IPAMConfig": options.refused("--ip", "every container has the same address", unless=({},)),
-    "IPAddress": options.refused("--ip", "every container has the same address"),
     "MacAddress": options.CONFIG["MacAddress"],
-    "Links": options.HOST_CONFIG["Links"],
     "DriverOpts": options.refused("driver-opt", "the driver has no options"),
+    "IPv6Gateway": options.refused("--ip6", _NO_IPV6),
+}
+_ADDRESSES = {
+    "IPv6Address": options.refused("--ip6", _NO_IPV6),
+    "LinkLocalIPs": options.refused("--link-local-ip", "a container has one address on each network"),
 }
 
 
@@ -39,97 +37,142 @@ def _built_in(name: str, *, internal: bool) -> PrivateNetwork:
     )
 
 
-BRIDGE, NONE = _built_in("bridge", internal=False), _built_in("none", internal=True)
-
-
-async def every_network(node: Node) -> list[PrivateNetwork]:
-    return [BRIDGE, NONE, *await node.networks.all()]
+BRIDGE, NONE = BUILT_IN = _built_in("bridge", internal=False), _built_in("none", internal=True)
 
 
 async def find_network(node: Node, reference: str) -> PrivateNetwork:
-    networks = [BRIDGE, NONE] if reference in (BRIDGE.name, NONE.name) else await every_network(node)
-    found = [one for one in networks if one.name == reference]
-    found = found or [one for one in networks if long_id(one.id).startswith(reference)]
-    if len(found) != 1:
-        raise NotFound(f"network {reference} not found")
-    return found[0]
+    for network in BUILT_IN:
+        if reference in (network.name, long_id(network.id), network.id[:12]):
+            return network
+    return await node.networks.find(reference)
 
 
-class Membership(Record):
-    id: str
-    name: str
-    aliases: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, container: Sandbox) -> Self:
-        """A fork keeps its parent's way out, or the lack of one, but is not on its named network."""
-        if (kept := container.options.extra.get(_KEY)) and not container.forked_from:
-            return cls.model_validate(kept)
-        rules = container.options.egress
-        network = NONE if rules.denies_everything and not rules.allow else BRIDGE
-        return cls(id=network.id, name=network.name)
-
-    @property
-    def is_named(self) -> bool:
-        return self.id not in (BRIDGE.id, NONE.id)
-
-    def as_extra(self) -> dict[str, JsonValue]:
-        return {_KEY: self.model_dump(mode="json")} if self.is_named else {}
-
-    def is_called(self, reference: str) -> bool:
-        return reference == self.name or long_id(self.id).startswith(reference)
-
-    def endpoints(self) -> dict[str, object]:
-        # The host has no route to a guest's address.
-        addresses = dict.fromkeys(("IPAddress", "Gateway", "MacAddress"), "")
-        unset = dict.fromkeys(("IPAMConfig", "Links", "DriverOpts"))
-        return {
-            self.name: {"NetworkID": long_id(self.id), "Aliases": self.aliases or None} | addresses | unset
-        }
+def _built_in_of(container: Sandbox) -> PrivateNetwork:
+    rules = container.options.egress
+    return NONE if rules.denies_everything and not rules.allow else BRIDGE
 
 
-async def network_for(node: Node, body: Create) -> tuple[PrivateNetwork, Membership]:
+def networks_of(container: Sandbox) -> dict[str, str]:
+    """Each one's ID by its name. The first is Docker's `NetworkMode`."""
+    built_in = _built_in_of(container)
+    private = {one.network_name: one.network_id for one in container.options.networks}
+    return private or {built_in.name: built_in.id}
+
+
+def is_on(container: Sandbox, reference: str) -> bool:
+    networks = networks_of(container)
+    return reference in networks or any(long_id(one).startswith(reference) for one in networks.values())
+
+
+def endpoints_of(container: Sandbox) -> dict[str, object]:
+    def endpoint(network_id: str) -> dict[str, object]:
+        shown: dict[str, object] = {"NetworkID": long_id(network_id), "IPPrefixLen": 0}
+        shown |= dict.fromkeys(("IPAddress", "Gateway", "MacAddress", "GlobalIPv6Address"), "")
+        shown |= dict.fromkeys(("Aliases", "IPAMConfig", "Links", "DriverOpts"))
+        if member := container.options.membership(network_id):
+            shown["Aliases"] = member.aliases or None
+            shown["DNSNames"] = [*dict.fromkeys((container_name(container), *member.aliases))]
+            if is_up(container):
+                shown |= {
+                    "IPAddress": str(member.address.ip),
+                    "IPPrefixLen": member.address.network.prefixlen,
+                }
+        return shown
+
+    return {name: endpoint(network_id) for name, network_id in networks_of(container).items()}
+
+
+def _join(network: PrivateNetwork, endpoint: Endpoint) -> Join:
+    options.check(endpoint.model_extra, _ENDPOINT, "NetworkingConfig")
+    options.check(endpoint.ipam_config.model_extra, _ADDRESSES, "IPAMConfig")
+    address = endpoint.ipam_config.ipv4_address or endpoint.ip_address
+    if network in BUILT_IN and address:
+        raise InvalidInput("user specified IP address is supported on user defined networks only")
+    return Join(network=network.id, aliases=tuple(endpoint.aliases), address=address)
+
+
+class Placement(NamedTuple):
+    """Where a new container is to be."""
+
+    joins: list[Join]
+    # The name of a network that leaves it no way out, if it has none.
+    closed_by: str
+    links: list[str]
+
+
+async def placement_for(node: Node, body: Create) -> Placement:
     mode, endpoints = body.host_config.network_mode, body.networking_config.endpoints_config
     if mode == "host" or mode.startswith("container:"):
         raise options.refusal(
             f"--network {mode}", "a container has a network of its own; --publish opens a port"
         )
     if body.network_disabled:
-        return NONE, Membership(id=NONE.id, name=NONE.name)
-    asked = {one: await find_network(node, one) for one in (mode, *endpoints) if one not in ("", "default")}
-    network, *others = {one.id: one for one in asked.values()}.values() or [BRIDGE]
-    if others:
-        raise options.refusal(
-            f"--network {others[0].name} beside {network.name}", "a container has one network"
-        )
-    aliases = []
-    for endpoint in filter(None, endpoints.values()):
-        options.check(endpoint.model_extra, _ENDPOINT, "NetworkingConfig")
-        aliases += endpoint.aliases
-    is_named = network not in (BRIDGE, NONE)
-    return network, Membership(
-        id=network.id, name=network.name, aliases=(*dict.fromkeys(aliases),) * is_named
+        return Placement([], NONE.name, [])
+    asked: dict[str, tuple[PrivateNetwork, Endpoint]] = {}
+    for reference, endpoint in ((mode, None), *endpoints.items()):
+        if reference not in ("", "default"):
+            network = await find_network(node, reference)
+            asked[network.id] = network, endpoint or Endpoint()
+    if NONE.id in asked and len(asked) > 1:
+        raise InvalidInput("container cannot be connected to multiple networks with one of them being none")
+    if BRIDGE.id in asked and len(asked) > 1:
+        raise options.refusal("--network bridge beside another", "any network that is not internal leads out")
+    joins = {network.id: _join(network, endpoint) for network, endpoint in asked.values()}
+    networks = [network for network, _ in asked.values()]
+    return Placement(
+        [joins[network.id] for network in networks if network not in BUILT_IN],
+        networks[0].name if networks and all(one.internal for one in networks) else "",
+        [*body.host_config.links, *(link for _, endpoint in asked.values() for link in endpoint.links)],
     )
 
 
-def members_of(node: Node, network_id: str) -> list[Sandbox]:
-    containers = (one for one in node.sandboxes.by_start() if one.main and is_up(one))
-    return [one for one in containers if Membership.of(one).id == network_id]
+def known_hosts(
+    node: Node, name: str, memberships: Sequence[Membership], links: Sequence[str]
+) -> list[tuple[str, str]]:
+    """The names for a container's /etc/hosts: its own, which need no name server then, and its links'."""
+    hosts = {own: str(one.address.ip) for one in memberships[:1] for own in (name, *one.aliases) if own}
+    for link in links:
+        reference, _, alias = link.partition(":")
+        theirs = find_container(node, reference).options
+        shared = next(filter(None, (theirs.membership(one.network_id) for one in memberships)), None)
+        if shared is None:
+            raise options.refusal(f"--link {reference}", "put both containers on one --network of your own")
+        hosts.setdefault((alias or reference).rpartition("/")[2], str(shared.address.ip))
+    return list(hosts.items())
 
 
-@asynccontextmanager
-async def joining_network(node: Node, container: Sandbox) -> AsyncIterator[None]:
-    """A second member would look for the first by its name, and never find it."""
-    network = Membership.of(container)
-    if not network.is_named:
-        yield
-        return
-    async with _LOCKS.setdefault(network.id, asyncio.Lock()):
-        for other in members_of(node, network.id):
-            if other.id != container.id:
-                raise Conflict(
-                    f"aenv cannot honour a second container on the network {network.name}, "
-                    f"beside {container_name(other)}",
-                    hint=_ONE_MEMBER,
-                )
-        yield
+@uninterruptible
+async def connect(node: Node, container: Sandbox, network: PrivateNetwork, endpoint: Endpoint) -> None:
+    extra = dict(container.options.extra)
+    join, former = _join(network, endpoint), extra.pop(_FORMER_EGRESS, None)
+    if network.name in networks_of(container):
+        raise Forbidden(
+            f"endpoint with name {container_name(container)} already exists in network {network.name}"
+        )
+    if network == NONE or (NONE.name in networks_of(container) and former is None):
+        raise InvalidInput("container cannot be connected to multiple networks with one of them being none")
+    if endpoint.links:
+        raise options.refusal("--link for a container that exists", "give the other one an --alias")
+    if network != BRIDGE:
+        await node.networks.connect(container.id, join)
+    elif container.options.networks:
+        raise options.refusal(
+            "the network bridge beside another", "any network that is not internal leads out"
+        )
+    if former is not None:
+        await node.sandboxes.set_egress(container.id, EgressRules.model_validate(former))
+        await node.sandboxes.set_options(container.id, extra=extra)
+
+
+@uninterruptible
+async def disconnect(node: Node, container: Sandbox, network: PrivateNetwork) -> None:
+    """The way out closes before the last network goes, so that no failure leaves it open."""
+    networks = networks_of(container)
+    if network.name not in networks or network == NONE:
+        raise Conflict(f"container {long_id(container.id)} is not connected to network {network.name}")
+    if len(networks) == 1:
+        former = {_FORMER_EGRESS: container.options.egress.model_dump(mode="json")}
+        await node.sandboxes.set_egress(container.id, CLOSED)
+        await node.sandboxes.set_options(container.id, extra=former | container.options.extra)
+    if network != BRIDGE:
+        await node.networks.disconnect(container.id, network.id)

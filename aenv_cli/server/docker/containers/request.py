@@ -76,6 +76,7 @@ class HostConfig(Body):
     network_mode: Text = ""
     port_bindings: dict[Text, list[Binding] | None] = {}
     publish_all_ports: bool = False
+    links: list[Text] = []
     extra_hosts: list[Text] = []
     dns: list[Text] = []
     dns_options: list[Text] = []
@@ -97,8 +98,15 @@ class HostConfig(Body):
     security_opt: list[Text] = []
 
 
+class Addresses(Body):
+    ipv4_address: Text = Field(default="", alias="IPv4Address")
+
+
 class Endpoint(Body):
     aliases: list[Text] = []
+    links: list[Text] = []
+    ipam_config: Addresses = Field(default=Addresses(), alias="IPAMConfig")
+    ip_address: Text = Field(default="", alias="IPAddress")
 
 
 class Networking(Body):

@@ -42,7 +42,8 @@ def main_of(container: Sandbox) -> MainProcess:
 
 def labels_of(container: Sandbox) -> dict[str, str]:
     labels = container.options.metadata
-    if container.forked_from:
+    # A copy of a whole network is a project of its own.
+    if container.forked_from and not container.options.networks:
         return {name: value for name, value in labels.items() if not name.startswith(_COMPOSE_LABELS)}
     return labels
 

@@ -6,7 +6,7 @@ from typing import Any
 from aenv_cli.runtime.images import image_id
 from aenv_cli.runtime.records import Health, Sandbox, long_id, now
 from aenv_cli.server.docker.containers.lookup import container_name, is_up
-from aenv_cli.server.docker.containers.networking import Membership
+from aenv_cli.server.docker.containers.networking import endpoints_of, networks_of
 from aenv_cli.server.docker.containers.ports import port_list, port_map
 from aenv_cli.server.docker.containers.stored import Stored, config_of_container, labels_of, main_of
 from aenv_cli.server.docker.parameters import timestamp
@@ -64,7 +64,7 @@ def _status_line(container: Sandbox) -> str:
 
 
 def summary(container: Sandbox) -> Json:
-    stored, network = Stored.of(container), Membership.of(container)
+    stored = Stored.of(container)
     program, *arguments = main_of(container).spec.argv
     return {
         "Id": long_id(container.id),
@@ -77,14 +77,14 @@ def summary(container: Sandbox) -> Json:
         "Labels": labels_of(container),
         "State": state_of(container),
         "Status": _status_line(container),
-        "HostConfig": {"NetworkMode": network.name},
-        "NetworkSettings": {"Networks": network.endpoints()},
+        "HostConfig": {"NetworkMode": next(iter(networks_of(container)))},
+        "NetworkSettings": {"Networks": endpoints_of(container)},
         "Mounts": [],
     }
 
 
 def details(container: Sandbox) -> Json:
-    config, network = config_of_container(container), Membership.of(container)
+    config = config_of_container(container)
     program, *arguments = main_of(container).spec.argv
     host_config: Json = {
         "RestartPolicy": {"Name": "no", "MaximumRetryCount": 0},
@@ -94,7 +94,10 @@ def details(container: Sandbox) -> Json:
     # A start from a snapshot has the stored options, but does not remove itself.
     host_config |= Stored.of(container).host_config | {"AutoRemove": main_of(container).spec.auto_remove}
     # Clients ask for the logs only of a driver that they know to keep them.
-    host_config |= {"NetworkMode": network.name, "LogConfig": {"Type": "json-file", "Config": {}}}
+    host_config |= {
+        "NetworkMode": next(iter(networks_of(container))),
+        "LogConfig": {"Type": "json-file", "Config": {}},
+    }
     return {
         "Id": long_id(container.id),
         "Name": f"/{container_name(container)}",
@@ -113,7 +116,7 @@ def details(container: Sandbox) -> Json:
         "Mounts": [],
         "NetworkSettings": {
             "Ports": port_map(container, config.get("ExposedPorts", ())),
-            "Networks": network.endpoints(),
+            "Networks": endpoints_of(container),
             # The host has no route to a guest's address.
             **dict.fromkeys(("IPAddress", "Gateway", "MacAddress"), ""),
         },
