@@ -1,26 +1,18 @@
 """What a gateway adds to a command, and how a cluster's own costs grow with its size."""
 
 import asyncio
-import os
-import secrets
-import subprocess
-import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import tomli_w
-
 from aenv_cli.bench.etcd import ScratchEtcd
+from aenv_cli.bench.members import member, member_settings
 from aenv_cli.bench.report import Row, timed
 from aenv_cli.bench.rig import TEMPLATE, Rig
-from aenv_cli.bench.signals import uninterrupted
 from aenv_cli.bench.simulation import simulation
-from aenv_cli.client import Client, Sandbox
-from aenv_cli.config import Home, Settings
-from aenv_cli.errors import AenvError
+from aenv_cli.client import Sandbox
 
 NODES, SANDBOXES = 200, 100_000
 _WARM_UP = 5
@@ -90,43 +82,12 @@ def scale_rows(folder: Path, nodes: int, sandboxes: int, rounds: int) -> list[Ro
     ]
 
 
-@contextmanager
-def _member(root: Path, settings: Settings) -> Iterator[Client]:
-    home = Home.at(root)
-    home.create()
-    home.config_file.write_text(tomli_w.dumps(asdict(settings)))
-    argv = [sys.executable, "-m", "aenv_cli", "serve", "--listen", "127.0.0.1:0"]
-    env = {**os.environ, "AENV_HOME": str(root)}
-    with (
-        home.node_log.open("wb") as log,
-        subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, stderr=log, text=True) as node,
-    ):
-        try:
-            assert node.stdout
-            if not (url := node.stdout.readline().strip().partition("=")[2]):
-                raise AenvError(f"a node did not start: {home.node_log.read_text().splitlines()[-1:]}")
-            with Client(url, home=root) as client:
-                yield client
-        finally:
-            with uninterrupted():
-                node.terminate()
-                node.wait()
-
-
 def _gateway_row(rig: Rig) -> Row:
     with ExitStack() as stack:
         etcd = stack.enter_context(ScratchEtcd(rig.folder / "etcd"))
         (rig.folder / "store").mkdir()
-        defaults = {name: value for name, value in asdict(Settings()).items() if name.startswith("etcd")}
-        settings = replace(
-            replace(rig.settings, **defaults),
-            api_key=f"e2b_{secrets.token_hex(20)}",
-            store=(rig.folder / "store").as_uri(),
-            etcd=(etcd.url,),
-            advertise="",
-            network="none",
-        )
-        clients = [stack.enter_context(_member(rig.folder / name, settings)) for name in ("first", "second")]
+        settings = member_settings(rig.settings, etcd.url, (rig.folder / "store").as_uri())
+        clients = [stack.enter_context(member(rig.folder / name, settings)) for name in ("first", "second")]
         sandbox = stack.enter_context(clients[0].start(TEMPLATE, timeout=0))
         (url,) = (row["url"] for row in clients[0].nodes.list() if row["id"] == sandbox.info.raw["nodeID"])
         clients.sort(key=lambda client: client.connection.url != url)

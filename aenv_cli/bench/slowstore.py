@@ -1,4 +1,4 @@
-"""Serves a store in a folder as a far-away S3 bucket, for reading."""
+"""Serves a store in a folder as a far-away S3 bucket, which takes only small uploads."""
 
 import os
 import re
@@ -6,13 +6,18 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest.mock import patch
+from urllib.parse import parse_qs, urlsplit
+
+from aenv_cli.registry.objects.directory import DirectoryStore
 
 BUCKET = "s3://bench"
 _CHUNK_BYTES = 32 << 10
 _KEY = re.compile(r"/bench/((?:[\w-]+/)*[\w-]+\.\w+)")
+_PREFIX = re.compile(r"[\w-]+/[\w-]*")
 
 
 class SlowStore(ThreadingHTTPServer):
@@ -21,6 +26,7 @@ class SlowStore(ThreadingHTTPServer):
     def __init__(self, folder: Path, latency: float, bytes_per_second: float) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder = folder
+        self.objects = DirectoryStore(f"file://{folder}")
         self.latency = latency
         self.sent_bytes = 0
         self._bytes_per_second = bytes_per_second
@@ -51,6 +57,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         time.sleep(self.server.latency)
+        if prefixes := parse_qs(urlsplit(self.path).query).get("prefix"):
+            self._list(prefixes[0])
+            return
         if not (key := _KEY.fullmatch(self.path)) or not (path := self.server.folder / key[1]).is_file():
             self._begin(404, 0)
             return
@@ -67,6 +76,30 @@ class _Handler(BaseHTTPRequestHandler):
                 self.wfile.write(chunk)
 
     do_HEAD = do_GET
+
+    def do_PUT(self) -> None:
+        data = self.rfile.read(int(self.headers["Content-Length"]))
+        time.sleep(self.server.latency)
+        if key := _KEY.fullmatch(self.path):
+            self.server.objects.put(key[1], data)
+        self._begin(200 if key else 400, 0)
+
+    def do_DELETE(self) -> None:
+        time.sleep(self.server.latency)
+        if key := _KEY.fullmatch(self.path):
+            self.server.objects.delete(key[1])
+        self._begin(204, 0)
+
+    def _list(self, prefix: str) -> None:
+        rows = "".join(
+            f"<Contents><Key>{entry.key}</Key><Size>{entry.size}</Size>"
+            f"<LastModified>{datetime.fromtimestamp(entry.modified, UTC):%FT%TZ}</LastModified></Contents>"
+            for entry in (self.server.objects.entries(prefix) if _PREFIX.fullmatch(prefix) else ())
+            if _KEY.fullmatch(f"/bench/{entry.key}")
+        )
+        body = f"<ListBucketResult>{rows}</ListBucketResult>".encode()
+        self._begin(200, len(body))
+        self.wfile.write(body)
 
     def _begin(self, status: int, length: int, **headers: str) -> None:
         self.send_response(status)

@@ -25,6 +25,7 @@ SUITES = {
     "conversion": False,
     "disks": False,
     "cluster": False,
+    "peers": False,
 }
 
 

@@ -18,7 +18,7 @@ ANSWER_SECONDS = 2
 # For a peer that answers, but slowly or wrongly. It is also the longest time between probes.
 REST_SECONDS = 60
 # A peer whose answers, so many in a row, each took longer than this is slower than a store.
-SLOW_ANSWERS, _SLOW_SECONDS, _SLOW_BYTES_PER_SECOND = 8, 0.25, 10 << 20
+SLOW_ANSWERS, SLOW_SECONDS, _SLOW_BYTES_PER_SECOND = 8, 0.25, 10 << 20
 _CONNECTIONS, _CONNECTED_PEERS = 16, 256
 _CHUNK_BYTES = 1 << 20
 
@@ -105,7 +105,7 @@ class Links:
         if reply.is_busy:
             raise PeerFailed
         spent = time.monotonic() - began - reply.held_seconds - len(data) / _SLOW_BYTES_PER_SECOND
-        self._slow_answers[node] = self._slow_answers[node] + 1 if spent > _SLOW_SECONDS else 0
+        self._slow_answers[node] = self._slow_answers[node] + 1 if spent > SLOW_SECONDS else 0
         if self._slow_answers[node] >= SLOW_ANSWERS:
             self._slow_answers[node] = 0
             self.rest(node, "it is slow")
