@@ -11,7 +11,16 @@ from aenv_cli.config import Home, Settings
 from aenv_cli.runtime.build import Builds, Supplies, Uploads
 from aenv_cli.runtime.build.tags import Tags
 from aenv_cli.runtime.commands import Commands
-from aenv_cli.runtime.containers import Containers, Followers, Logs, MainLauncher, Starts, Stopper, Waiting
+from aenv_cli.runtime.containers import (
+    Containers,
+    Followers,
+    Logs,
+    MainLauncher,
+    Restarter,
+    Starts,
+    Stopper,
+    Waiting,
+)
 from aenv_cli.runtime.coordinator import Coordinator, Standalone
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.grading import Grading
@@ -157,6 +166,7 @@ class Node:
         self._background = (
             followers,
             stopper,
+            Restarter(records, starts),
             timeouts,
             retention,
             idle,

@@ -272,6 +272,9 @@ class MainSpec(Record):
     # Whether the input ends with that of the first caller who attaches.
     stdin_once: bool = False
     auto_remove: bool = False
+    # After which ends it starts again, and how often after a failure; 0 is no limit.
+    restart: Literal["no", "on-failure", "always"] = "no"
+    restart_limit: int = 0
     stop_signal: int = 15
     # Seconds from that signal to the kill; None is never.
     stop_timeout: float | None = 10.0
@@ -292,6 +295,9 @@ class MainProcess(Record):
     status: Literal["created", "running", "exited"] = "created"
     # How often it has been started, or has failed to start.
     runs: int = 0
+    # How often its policy has started it since a caller did, and whether that is over until one does again.
+    restarts: int = 0
+    is_halted: bool = False
     # How often its logs have been replaced by those of a snapshot.
     rewinds: int = 0
     pid: int = 0
@@ -306,6 +312,12 @@ class MainProcess(Record):
 
     def but(self, **changes: object) -> "MainProcess":
         return self.model_copy(update=changes)
+
+    @property
+    def awaits_restart(self) -> bool:
+        if self.status != "exited" or self.is_halted or 0 < self.spec.restart_limit <= self.restarts:
+            return False
+        return self.spec.restart == "always" or (self.spec.restart == "on-failure" and self.exit_code != 0)
 
     def exited(self, code: int, *, oom_killed: bool = False, error: str = "") -> "MainProcess":
         return self.but(

@@ -112,9 +112,7 @@ REFUSED = [
 
 def test_every_refused_or_unknown_field_is_named(http, image):
     for name, is_hosts in [*REFUSED, ("NewLimit", True), ("NewLimit", False)]:
-        for value in (
-            ("x", 1, True, ["x"], {"/x": ""}) if name not in ("RestartPolicy", "LogConfig") else [{"a": 1}]
-        ):
+        for value in ("x", 1, True, ["x"], {"/x": ""}) if name != "LogConfig" else [{"a": 1}]:
             fields = {"HostConfig": {name.lower(): value}} if is_hosts else {name.lower(): value}
             answer = http.post("/containers/create", json={"Image": image, **fields})
             assert answer.status_code == 400, (name, value)
@@ -126,7 +124,8 @@ def test_every_refused_or_unknown_field_is_named(http, image):
     [
         ({}, {"NetworkMode": "host"}, "--network host"),
         ({}, {"NetworkMode": "container:x"}, "--network container:x"),
-        ({}, {"RestartPolicy": {"Name": "always"}}, "--restart"),
+        ({}, {"RestartPolicy": {"Name": "always"}, "AutoRemove": True}, "with restart policy"),
+        ({}, {"RestartPolicy": {"Name": "always", "MaximumRetryCount": 1}}, "maximum retry count"),
         ({}, {"LogConfig": {"Type": "json-file", "Config": {"max-size": "1k"}}}, "--log-opt"),
         ({}, {"SecurityOpt": ["seccomp={}"]}, "--security-opt seccomp"),
         ({}, {"PortBindings": {"53/udp": [{}]}}, "--publish 53/udp"),

@@ -5,6 +5,7 @@ from aenv_cli.runtime.containers.following import Followers
 from aenv_cli.runtime.containers.launching import MainLauncher
 from aenv_cli.runtime.containers.log import LogEntry
 from aenv_cli.runtime.containers.logs import Logs
+from aenv_cli.runtime.containers.restarting import Restarter
 from aenv_cli.runtime.containers.service import Containers
 from aenv_cli.runtime.containers.specs import signal_number
 from aenv_cli.runtime.containers.starting import Starts
@@ -20,6 +21,7 @@ __all__ = [
     "LogEntry",
     "Logs",
     "MainLauncher",
+    "Restarter",
     "Starts",
     "Stopper",
     "Waiting",

@@ -52,6 +52,7 @@ class MainLauncher:
             spec=spec,
             status="running",
             runs=sandbox.main.runs + 1,
+            restarts=sandbox.main.restarts,
             rewinds=sandbox.main.rewinds,
             pid=process.pid,
             command_id=process.id,

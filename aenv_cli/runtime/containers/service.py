@@ -115,7 +115,7 @@ class Containers:
     @uninterruptible
     async def stop(self, reference: str, *, signal: int | None = None, timeout: float | None = None) -> bool:
         """Send a signal, and kill after `timeout` unless that is negative. Return False if it did not run."""
-        sandbox, main = self._find(reference)
+        sandbox, main = await self._halted(reference)
         if main.status != "running":
             await self._stopper.settle(sandbox.id)
             return False
@@ -129,6 +129,8 @@ class Containers:
     @uninterruptible
     async def kill(self, reference: str, signal: int = SIGKILL) -> None:
         sandbox, main = self._find(reference)
+        if signal in (SIGKILL, main.spec.stop_signal):
+            sandbox, main = await self._halted(sandbox.id)
         if main.status != "running":
             raise not_running(sandbox)
         await (self._end(sandbox.id, signal, 0) if signal == SIGKILL else self._signal(sandbox.id, signal))
@@ -141,6 +143,13 @@ class Containers:
         with self._stopper.sparing(sandbox_id):
             await self.stop(sandbox_id, signal=signal, timeout=timeout)
             self._events.publish("restarted", await self.run(sandbox_id))
+
+    async def _halted(self, reference: str) -> tuple[Sandbox, MainProcess]:
+        """Find a sandbox, and keep its restart policy from undoing its caller's stop."""
+        sandbox, main = self._find(reference)
+        if main.spec.restart != "no":
+            await self._starts.halt_restarts(sandbox.id)
+        return self._find(sandbox.id)
 
     async def _end(self, sandbox_id: str, signal: int, grace: float | None) -> None:
         ended = self.wait(sandbox_id)

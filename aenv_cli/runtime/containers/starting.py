@@ -58,12 +58,31 @@ class Starts:
                 return None
             if sandbox.status == "paused":
                 raise not_running(sandbox)
-            sandbox = await self._without_used_machine(sandbox)
-            try:
-                return await self._run(sandbox, sandbox.options.timeout if timeout is None else timeout)
-            except AenvError as error:
-                self._record_failure(sandbox, error)
-                raise
+            return await self._start(sandbox, timeout, restarts=0)
+
+    @uninterruptible
+    async def restart_if_due(self, sandbox_id: str) -> None:
+        with suppress(NotFound):
+            async with self._supervisor.locked(sandbox_id) as sandbox:
+                if sandbox.main and sandbox.main.awaits_restart:
+                    await self._start(sandbox, None, restarts=sandbox.main.restarts + 1)
+
+    @uninterruptible
+    async def halt_restarts(self, sandbox_id: str) -> None:
+        """Let a main process stay ended, until a caller starts it."""
+        async with self._supervisor.locked(sandbox_id) as sandbox:
+            assert sandbox.main
+            self._records.commit(sandbox.but(main=sandbox.main.but(is_halted=True)))
+
+    async def _start(self, sandbox: Sandbox, timeout: int | None, *, restarts: int) -> Sandbox:
+        sandbox = await self._without_used_machine(sandbox)
+        assert sandbox.main
+        sandbox = sandbox.but(main=sandbox.main.but(restarts=restarts))
+        try:
+            return await self._run(sandbox, sandbox.options.timeout if timeout is None else timeout)
+        except AenvError as error:
+            self._record_failure(sandbox, error)
+            raise
 
     async def _without_used_machine(self, sandbox: Sandbox) -> Sandbox:
         if self._running.get(sandbox.id) in self._stopper.unused_machines:
@@ -96,7 +115,11 @@ class Starts:
         assert sandbox.main
         status = getattr(error, "exit_status", _CANNOT_START)
         main = sandbox.main.but(
-            runs=sandbox.main.runs + 1, exit_code=status, oom_killed=False, error=error.message
+            runs=sandbox.main.runs + 1,
+            exit_code=status,
+            oom_killed=False,
+            error=error.message,
+            is_halted=True,
         )
         self._records.commit(sandbox.but(main=main), f"its main process did not start: {error.message}")
 

@@ -110,7 +110,7 @@ async def list_containers(
         if reference := request.query_params.get(name):
             chosen = list(filter(_test(node, containers, name, reference), chosen))
     if not (all or limit > 0 or filters["status"]):
-        chosen = list(filter(is_up, chosen))
+        chosen = [one for one in chosen if is_up(one) or main_of(one).awaits_restart]
     return json_response([summary(one) for one in (chosen[:limit] if limit > 0 else chosen)])
 
 
@@ -133,7 +133,7 @@ async def prune(request: Request, node: NodeDep, filters: FiltersDep) -> Respons
         is_chosen = filters.passes_labels(labels_of(listed)) and all(
             listed.created_at < edge for edge in edges
         )
-        if is_up(listed) or not is_chosen:
+        if is_up(listed) or main_of(listed).awaits_restart or not is_chosen:
             continue
         # It may have been started or removed while we removed others.
         with suppress(NotFound):

@@ -1,7 +1,7 @@
 """Docker's rules for merging a request with its image, and the main process that results."""
 
 import posixpath
-from typing import Any
+from typing import Any, Literal
 
 from aenv_cli.errors import InvalidInput
 from aenv_cli.runtime.containers import signal_number
@@ -83,6 +83,8 @@ def main_spec(config: Config, host: HostConfig) -> MainSpec:
         stdin=config.open_stdin,
         stdin_once=config.stdin_once,
         auto_remove=host.auto_remove,
+        restart=_restart(host),
+        restart_limit=host.restart_policy.maximum_retry_count,
         memory_limit=host.memory,
         cpu_limit=_cpu_limit(host),
         pids_limit=max(host.pids_limit or 0, 0),
@@ -112,3 +114,13 @@ def _health_check(config: Config) -> HealthCheck | None:
     schedule = {name: value / 1e9 for name, value in times.items() if value}
     schedule |= {"retries": check.retries} if check.retries else {}
     return HealthCheck(argv=(*shell, *words), **schedule)
+
+
+def _restart(host: HostConfig) -> Literal["no", "on-failure", "always"]:
+    """A node's restart ends no container, and only there does `unless-stopped` differ from `always`."""
+    name = host.restart_policy.name or "no"
+    if host.restart_policy.maximum_retry_count and name != "on-failure":
+        raise InvalidInput("invalid restart policy: maximum retry count can only be used with 'on-failure'")
+    if host.auto_remove and name != "no":
+        raise InvalidInput("can't create 'AutoRemove' container with restart policy")
+    return "always" if name == "unless-stopped" else name

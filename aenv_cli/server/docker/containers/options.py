@@ -79,6 +79,7 @@ CONFIG = {
 
 HOST_CONFIG = {
     "AutoRemove": honoured("--rm"),
+    "RestartPolicy": honoured("--restart"),
     "Init": honoured("--init"),
     "ConsoleSize": honoured(),
     "ContainerIDFile": honoured("--cidfile"),
@@ -128,9 +129,6 @@ HOST_CONFIG = {
     "Isolation": refused("--isolation", "every container is a virtual machine", unless=("default",)),
     "Devices": refused("--device", _NO_DEVICES),
     "DeviceRequests": refused("--gpus", _NO_DEVICES),
-    "RestartPolicy": refused(
-        "--restart", "a container that has ended stays so until `docker start`", unless=({}, {"Name": "no"})
-    ),
     "LogConfig": refused(
         "--log-driver, --log-opt",
         "the node keeps each container's log, with a bound of its own",

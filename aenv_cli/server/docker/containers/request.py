@@ -1,6 +1,6 @@
 """The fields of a request for a container that aenv acts on. `options` says what becomes of the others."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
 
@@ -69,8 +69,14 @@ class Ulimit(Body):
     hard: Int64 = 0
 
 
+class RestartPolicy(Body):
+    name: Literal["", "no", "always", "unless-stopped", "on-failure"] = ""
+    maximum_retry_count: Size = 0
+
+
 class HostConfig(Body):
     auto_remove: bool = False
+    restart_policy: RestartPolicy = RestartPolicy()
     # Rows and columns.
     console_size: tuple[NonNegativeInt, NonNegativeInt] = (0, 0)
     network_mode: Text = ""

@@ -30,6 +30,8 @@ _SPANS = (
 
 
 def state_of(container: Sandbox) -> str:
+    if main_of(container).awaits_restart:
+        return "restarting"
     return main_of(container).status if container.status == "crashed" else container.status
 
 
@@ -50,8 +52,8 @@ def _status_line(container: Sandbox) -> str:
     main, state = main_of(container), state_of(container)
     if state == "created":
         return "Created"
-    if state == "exited":
-        return f"Exited ({main.exit_code}) {_since(main.finished_at)} ago"
+    if state in ("exited", "restarting"):
+        return f"{state.title()} ({main.exit_code}) {_since(main.finished_at)} ago"
     notes = {
         "none": "",
         "starting": " (health: starting)",
@@ -106,7 +108,7 @@ def details(container: Sandbox) -> Json:
         "Args": arguments,
         "State": _state(container),
         "Image": image_id(container.template_id),
-        "RestartCount": 0,
+        "RestartCount": main_of(container).restarts,
         "Driver": "overlaybd",
         "GraphDriver": {"Name": "overlaybd", "Data": {}},
         "Platform": "linux",
@@ -128,9 +130,9 @@ def _state(container: Sandbox) -> Json:
     main = main_of(container)
     return {
         "Status": state_of(container),
-        "Running": is_up(container),
+        "Running": is_up(container) or main.awaits_restart,
         "Paused": container.status == "paused",
-        "Restarting": False,
+        "Restarting": main.awaits_restart,
         "OOMKilled": main.oom_killed,
         "Dead": False,
         # Programs take it for a process of the host, so it must never be a number from the guest.
