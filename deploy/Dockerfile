@@ -14,7 +14,8 @@ FROM debian:12-slim
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends \
-        ca-certificates e2fsprogs fuse3 mmdebstrap nftables python3 qemu-system-x86 tini util-linux \
+        ca-certificates e2fsprogs fuse3 mmdebstrap nftables python3 qemu-system-arm qemu-system-x86 \
+        tini util-linux \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/aenv /opt/aenv
 COPY deploy/entrypoint.sh /opt/aenv/bin/entrypoint.sh

@@ -9,7 +9,11 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 FLAGS = ("-mcpu=baseline", "-std=gnu11", "-D_GNU_SOURCE", "-O2", "-s", "-Wall", "-Wextra", "-Werror")
 _MACHINES = ("x86_64", "aarch64")
-_LIBRARIES = {"fuse": "aenv_cli/runtime/storage/fuse", "nh": "aenv_cli/runtime/vmm/fingerprints"}
+_LIBRARIES = {
+    "fuse": "aenv_cli/runtime/storage/fuse",
+    "nh": "aenv_cli/runtime/vmm/fingerprints",
+    "fence": "aenv_cli/runtime/storage/ublk",
+}
 # Each artifact's folder of sources, and its own flags.
 ARTIFACTS = {
     **{

@@ -3,9 +3,9 @@
 
 CHECKOUT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
-# What a node runs on. mmdebstrap makes the built-in `base` template.
+# What a node runs on. One QEMU emulates the other architecture. mmdebstrap makes the built-in `base` template.
 # shellcheck disable=SC2034  # The scripts that source this use it.
-HOST_PACKAGES=(qemu-system-x86 fuse3 e2fsprogs util-linux nftables mmdebstrap ca-certificates)
+HOST_PACKAGES=(qemu-system-x86 qemu-system-arm fuse3 e2fsprogs util-linux nftables mmdebstrap ca-certificates)
 
 say() { printf '==> %s\n' "$*" >&2; }
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from aenv_cli.architectures import HOST
 from aenv_cli.registry import oci
 
 _FILE_BYTES = 8 << 20
@@ -71,7 +72,7 @@ class Layout:
     def image(self, tag: str, layers: Sequence[Blob]) -> str:
         """Return the image as a source for `aenv pull`."""
         rootfs = {"type": "layers", "diff_ids": [layer.diff_id for layer in layers]}
-        config = self._add_json(oci.IMAGE_CONFIG, architecture="amd64", os="linux", rootfs=rootfs)
+        config = self._add_json(oci.IMAGE_CONFIG, architecture=HOST, os="linux", rootfs=rootfs)
         descriptors = [layer.descriptor for layer in layers]
         manifest = self._add_json(
             oci.IMAGE_MANIFEST,

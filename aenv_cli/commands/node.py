@@ -16,6 +16,8 @@ def _row(node: Json) -> list[object]:
     metrics, platform = node.get("metrics"), node.get("platform")
     memory = metrics and f"{size(metrics['memoryUsedBytes'])} of {size(metrics['memoryTotalBytes'])}"
     vmm = platform and "{vmm} {version}, {accelerator}, {cpu}".format(**platform)
+    if platform and platform.get("architecture", "amd64") != "amd64":
+        vmm = f"{vmm}, {platform['architecture']}"
     counts = node.get("sandboxCount", ""), node.get("sandboxPausedCount", "")
     return [
         node["id"],

@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from aenv_cli import __version__
+from aenv_cli.architectures import HOST
 from aenv_cli.config import Home, Settings
 from aenv_cli.errors import AenvError
 from aenv_cli.runtime.maintenance.doctor import Finding
@@ -82,7 +83,7 @@ def _host() -> dict[str, str]:
     return {
         "aenv": f"{__version__} on Python {platform.python_version()}, {user}",
         "system": f"{system}, kernel {platform.release()}",
-        "cpu": f"{os.cpu_count()} x {host.cpu_info().get('model name')} ({host.cpu_identity()})",
+        "cpu": f"{os.cpu_count()} x {host.cpu_info().get('model name', HOST)} ({host.cpu_identity()})",
         "memory": f"{psutil.virtual_memory().total / (1 << 30):.1f} GiB",
     }
 

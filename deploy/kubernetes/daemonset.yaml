@@ -18,7 +18,6 @@ spec:
     spec:
       nodeSelector:
         aenv/node: "true"
-        kubernetes.io/arch: amd64
       automountServiceAccountToken: false
       # Services' variables, such as AENV_PORT, would pass for settings.
       enableServiceLinks: false

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from aenv_cli.architectures import HOST, Architecture
 from aenv_cli.runtime.vmm import host
 from aenv_cli.runtime.vmm.firecracker.diffs import HUGE_TMPFS
 
@@ -24,6 +25,8 @@ def slow_settings(vmm: str) -> Iterator[tuple[str, str, str]]:
 
 
 def _faster_vm_creation() -> str:
+    if HOST != Architecture.AMD64:  # Only x86's KVM starts the thread that is slow to move.
+        return ""
     version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:3]))
     if not _SLOW_FROM <= version < _SLOW_BEFORE or host.read_setting(NX_HUGE_PAGES) == "never":
         return ""

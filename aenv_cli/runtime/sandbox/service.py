@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, nullcontext
 from datetime import datetime
 from pathlib import Path
 
-from aenv_cli.errors import AenvError, Conflict, InvalidInput, LimitExceeded
+from aenv_cli.errors import AenvError, Conflict, Incompatible, InvalidInput, LimitExceeded
 from aenv_cli.runtime.coordinator import Coordinator
 from aenv_cli.runtime.machine.drives import has_newer_volumes
 from aenv_cli.runtime.machine.guest import Guest
@@ -319,6 +319,13 @@ class Sandboxes:
         """Take a sandbox back to a snapshot, in place. What it did since is dropped."""
         async with self._supervisor.locked(reference) as sandbox:
             snapshot = self._snapshots.find(target)
+            own, saved = self._snapshots.get(sandbox.snapshot_id).manifest, snapshot.manifest
+            if saved.architecture != own.architecture:
+                raise Incompatible(
+                    f"cannot restore {snapshot.label} in a sandbox of {own.architecture.platform}: "
+                    f"it was saved on {saved.architecture.platform}",
+                    hint=f"`aenv start {snapshot.label}` starts it as a new sandbox",
+                )
             event = f"rolled back to {snapshot.label}"
             return await self._starter.run(
                 sandbox.but(parent_id=snapshot.id), snapshot, event, snapshot.label, rolls_back=True

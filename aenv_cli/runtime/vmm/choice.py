@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from aenv_cli.architectures import Architecture
+from aenv_cli.architectures import HOST, Architecture
 from aenv_cli.config import Settings
 from aenv_cli.errors import Incompatible, InvalidInput, MissingDependency
 from aenv_cli.registry.manifest import Platform
@@ -114,6 +114,8 @@ def check_restorable(snapshot: str, saved: Platform, here: Platform) -> None:
     if saved.architecture != here.architecture:
         hint = f"neither its memory nor its disk can run as {here.architecture.platform}"
         difference = f"on {saved.architecture.platform}, not {here.architecture.platform}"
+    elif here.architecture != HOST and here.accelerator == "emulation" != saved.accelerator:
+        difference = f"on a {saved.architecture.platform} host, which this node can only emulate"
     elif saved.vmm != here.vmm:
         hint += f"; a node with AENV_VMM={saved.vmm} may restore it"
         difference = f"by {saved.vmm}, and this node runs {here.vmm}"

@@ -7,8 +7,14 @@ import os
 import select
 import struct
 from contextlib import ExitStack
+from pathlib import Path
 
+import aenv_cli
+from aenv_cli.architectures import HOST
+
+# Numbers from 424 on are the same on every architecture.
 _SETUP, _ENTER = 425, 426
+_FENCE = Path(aenv_cli.__file__).parent / "bin" / f"aenv-fence-{HOST.traits.machine}.so"
 _LARGE_ENTRIES = 1 << 10
 _GET_EVENTS = 1
 _POLL_ADD, _URING_CMD = 6, 46
@@ -30,6 +36,7 @@ class Ring:
     """For one thread, which queues at most `size` entries between two calls of `exchange`."""
 
     def __init__(self, size: int) -> None:
+        self._fence = ctypes.PyDLL(str(_FENCE)).aenv_fence if HOST.traits.reorders_memory else lambda: None
         parameters = ctypes.create_string_buffer(_PARAMETERS.size)
         struct.pack_into("<I", parameters, 8, _LARGE_ENTRIES)
         self._fd: int = _syscall(_SETUP, size, ctypes.addressof(parameters), 0, 0, 0, 0)
@@ -75,9 +82,13 @@ class Ring:
             poller.register(self._fd, select.POLLIN)
             poller.poll(timeout * 1000)
         head, tail = words[self._cq_head], words[self._cq_tail]
+        # Another processor may post a completion: read it after the tail, and only then give its slot back.
+        # Submissions need no fence, since the kernel reads them in this thread's own system call.
+        self._fence()
         completions = [
             _COMPLETION.unpack_from(self._rings, self._cq_start + at % self._cq_size * _COMPLETION.size)
             for at in range(head, head + ((tail - head) & _WORD))
         ]
+        self._fence()
         words[self._cq_head] = tail
         return completions
