@@ -1,5 +1,6 @@
 """The typed Python API. It speaks HTTP to a node: this home's, started on first use, or a remote one."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from aenv_cli.client.client import Client
@@ -16,15 +17,15 @@ from aenv_cli.client.sessions import Session, SessionInfo
 
 if TYPE_CHECKING:
     from aenv_cli.client.aio import AsyncClient, AsyncSandbox, AsyncSession
+    from aenv_cli.client.volumes import Mount, Volume
 else:
+    _LAZY = {"Mount": "volumes", "Volume": "volumes"}
 
     def __getattr__(name):
-        # The command line has no use for asyncio, which is slow to import.
+        # Most commands have no use for these modules, and asyncio is slow to import.
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from aenv_cli.client import aio
-
-        return getattr(aio, name)
+        return getattr(import_module(f"{__name__}.{_LAZY.get(name, 'aio')}"), name)
 
 
 __all__ = [
@@ -46,6 +47,7 @@ __all__ = [
     "HistoryStep",
     "Main",
     "MainInfo",
+    "Mount",
     "Output",
     "OutputLine",
     "Port",
@@ -60,4 +62,5 @@ __all__ = [
     "Snapshot",
     "Step",
     "StoredSnapshot",
+    "Volume",
 ]

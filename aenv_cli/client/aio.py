@@ -22,6 +22,7 @@ from aenv_cli.client.process import Process
 from aenv_cli.client.results import Output
 from aenv_cli.client.sandbox import Sandbox, Sandboxes
 from aenv_cli.client.sessions import Session
+from aenv_cli.client.volumes import Volumes
 from aenv_cli.errors import AenvError
 
 P = ParamSpec("P")
@@ -264,6 +265,15 @@ class AsyncNodes(_Twin[Nodes]):
     remove = _awaitable(Nodes.remove)
 
 
+class AsyncVolumes(_Twin[Volumes]):
+    create = _awaitable(Volumes.create)
+    get = _awaitable(Volumes.get)
+    list = _awaitable(Volumes.list)
+    remove = _awaitable(Volumes.remove)
+    prune = _awaitable(Volumes.prune)
+    push = _awaitable(Volumes.push)
+
+
 class AsyncSandboxes(list["AsyncSandbox"]):
     """As a context manager it removes, at the end, those that are still in the list."""
 
@@ -351,6 +361,10 @@ class AsyncClient(_Twin[Client]):
         self.connection = self.blocking.connection
         self.nodes = AsyncNodes(self.blocking.nodes)
         self.builds = AsyncBuilds(self.blocking.builds)
+
+    @property
+    def volumes(self) -> AsyncVolumes:
+        return AsyncVolumes(self.blocking.volumes)
 
     async def __aenter__(self) -> Self:
         return self

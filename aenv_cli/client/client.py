@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from os import PathLike
 from pathlib import Path
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from aenv_cli.client.access import absolute_source, lend
 from aenv_cli.client.builds import Builds
@@ -30,6 +30,9 @@ from aenv_cli.client.sandbox import Sandbox, changes_between
 from aenv_cli.config import Home, Settings
 from aenv_cli.credentials import Credentials
 
+if TYPE_CHECKING:
+    from aenv_cli.client.volumes import Mounts, Volumes
+
 
 class Client:
     """Talks to `url`, else to the server of AENV_URL or `aenv auth`, else to the home's own node.
@@ -50,6 +53,12 @@ class Client:
         self.connection = Connection(place, settings, url, api_key)
         self.nodes = Nodes(self.connection)
         self.builds = Builds(self.connection)
+
+    @property
+    def volumes(self) -> "Volumes":
+        from aenv_cli.client.volumes import Volumes  # Most commands have no use for it.
+
+        return Volumes(self.connection)
 
     def __enter__(self) -> Self:
         return self
@@ -84,6 +93,7 @@ class Client:
         cold: bool = False,
         idle_pause: int | None = None,
         ports: Sequence[Port] = (),
+        volumes: "Mounts" = (),
         secure: bool = False,
         internet: bool | None = None,
         allow: Sequence[str] = (),
@@ -98,6 +108,7 @@ class Client:
         A snapshot brings its sandbox's variables, and its egress rules unless `internet`, `allow` or `deny`
         is given. With `record`, each command is followed by a snapshot, which SANDBOX@STEP names.
         `main` is a process whose end stops the sandbox.
+        `volumes` maps paths to volumes, or lists mounts, which may be written as for `--volume`.
         """
         target = absolute_source(reference_of(target))
         body = {
@@ -122,6 +133,10 @@ class Client:
             **({} if main is None else {"main": request_for(main)}),
             "access": lend(self.connection, target),
         }
+        if volumes:
+            from aenv_cli.client.volumes import mounts_on_the_wire
+
+            body["mounts"] = mounts_on_the_wire(volumes)
         return Sandbox(self.connection, await self.connection.aoperate("/sandboxes", None, body, progress))
 
     def sandbox(self, reference: str) -> Sandbox:

@@ -68,6 +68,8 @@ class SandboxInfo:
     # Whether each command is followed by a snapshot.
     record: bool = False
     main: MainInfo | None = None
+    # Each path with the name of the volume that is mounted there.
+    volumes: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, raw: Json) -> Self:
@@ -94,6 +96,7 @@ class SandboxInfo:
             blame=raw.get("blame", ""),
             record=raw.get("record", False),
             main=MainInfo.parse(raw["main"]) if "main" in raw else None,
+            volumes={one["path"]: one["name"] for one in raw.get("volumeMounts", ())},
         )
 
 

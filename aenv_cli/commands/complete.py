@@ -19,6 +19,7 @@ _EVERYTHING = ("sandbox", "snapshot", "template")
 _NAMES: dict[str, tuple[str, ...]] = {
     "SANDBOX": ("sandbox",),
     "TEMPLATE": ("template",),
+    "VOLUME": ("volume",),
     **dict.fromkeys(("SNAPSHOT", "TARGET"), ("snapshot", "template")),
     **dict.fromkeys(("OLD", "NEW", "ROOT", "OBJECT"), _EVERYTHING),
 }
@@ -95,7 +96,9 @@ def _names(client: Client, kinds: tuple[str, ...], current: str) -> Iterator[Can
             ((one.name,) * bool(one.name), one.id, f"{one.state}, {one.template}")
             for one in client.sandboxes()
         ]
-    if kinds != ("sandbox",):
+    if "volume" in kinds:
+        found += [((one.name,), one.id, one.mode or one.kind) for one in client.volumes.list()]
+    if "snapshot" in kinds or "template" in kinds:
         found += [(one.names, one.id, one.kind) for one in client.snapshots() if one.kind in kinds]
     for names, identifier, description in found:
         yield from ((name, description) for name in names)

@@ -15,7 +15,7 @@ from aenv_cli.errors import InvalidInput
 from aenv_cli.files import read_text
 
 
-def _mebibytes(text: str | int) -> int:
+def mebibytes(text: str | int) -> int:
     match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *(?:([mgt])(?:i?b)?)?", str(text).strip().lower(), re.ASCII)
     if not match:
         raise BadParameter(f"{text!r} is not a size, such as 512 (in MiB) or 2G")
@@ -66,6 +66,16 @@ User = Annotated[
     str, Option("--user", "-u", metavar="USER", help="Run as NAME or UID, with an optional :GROUP.")
 ]
 
+Volumes = Annotated[
+    list[str] | None,
+    Option(
+        "--volume",
+        "-v",
+        metavar="MOUNT",
+        help="Mount a volume or a local folder: /PATH=VOLUME, VOLUME:/PATH or ./FOLDER:/PATH, and maybe :ro.",
+    ),
+]
+
 Name = Annotated[str, Option("--name", metavar="NAME", help="A name to use in place of the ID.")]
 Cpus = Annotated[
     int,
@@ -78,7 +88,7 @@ Memory = Annotated[
         "--memory",
         "--memory-mb",
         metavar="SIZE",
-        parser=_mebibytes,
+        parser=mebibytes,
         help="The RAM, in MiB or as 2G.",
     ),
 ]
@@ -87,7 +97,7 @@ DiskSize = Annotated[
     Option(
         "--disk-size",
         metavar="SIZE",
-        parser=_mebibytes,
+        parser=mebibytes,
         help="The disk, in MiB or as 100G.",
     ),
 ]

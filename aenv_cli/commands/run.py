@@ -48,6 +48,7 @@ def run(
         int, Option(metavar="SECONDS", min=0, help="With -d, pause it after this long; 0 is never.")
     ] = 0,
     publish: Publish = None,
+    volume: options.Volumes = None,
     network: NetworkOption = None,
     allow: Allow = None,
     deny: Deny = None,
@@ -83,6 +84,7 @@ def run(
                     memory_mb=mem,
                     disk_mb=disk_size,
                     ports=ports_of(publish),
+                    volumes=volume or (),
                     internet=has_internet(network, allow, deny),
                     allow=allow or (),
                     deny=deny or (),

@@ -81,6 +81,7 @@ def start(
         int | None, Option(metavar="SECONDS", min=0, help="Pause it when idle this long, until its next use.")
     ] = None,
     publish: Publish = None,
+    volume: options.Volumes = None,
     env: options.Env = None,
     env_file: options.EnvFile = None,
     label: options.Labels = None,
@@ -116,6 +117,7 @@ def start(
     $ aenv start -d ubuntu --allow example.com --allow '*.example.org'
     $ aenv start -d ubuntu --name web --record
     $ aenv start web@3
+    $ aenv start ubuntu --volume /workspace=workspace -v models:/models:ro
     """
     with Client() as client:
         with showing_progress() as progress:
@@ -133,6 +135,7 @@ def start(
                 cold=cold,
                 idle_pause=idle_pause,
                 ports=ports_of(publish),
+                volumes=volume or (),
                 secure=secure,
                 internet=has_internet(network, allow, deny),
                 allow=allow or (),

@@ -38,6 +38,15 @@ SECTIONS: dict[str, list[Verb]] = {
         Verb("upload", "cp:upload"),
         Verb("download", "cp:download"),
     ],
+    "Volumes": [
+        Verb("volume create", "volume:create"),
+        Verb("volume ls", "volume:ls", ("volume list",)),
+        Verb("volume inspect", "volume:inspect"),
+        Verb("volume rm", "volume:rm", ("volume delete",)),
+        Verb("volume prune", "volume:prune"),
+        Verb("volume push", "volume:push"),
+        Verb("volume pull", "volume:pull"),
+    ],
     "Looking inside": [
         Verb("logs", "logs:logs"),
         Verb("top", "top:top"),

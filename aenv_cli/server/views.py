@@ -59,6 +59,11 @@ class Lifecycle(Wire):
     auto_resume: bool
 
 
+class NamedMount(Wire):
+    name: Text
+    path: Text
+
+
 class Listed(Wire):
     template_id: str
     sandbox_id: str
@@ -79,6 +84,7 @@ class Listed(Wire):
     parent_id: str | None = None
     forked_from: str | None = None
     crash_reason: str | None = None
+    volume_mounts: list[NamedMount] | None = None
     # In a cluster: where it is, and that it went back to a snapshot when a node failed.
     node_id: str | None = None
     recovery: str | None = None
@@ -167,6 +173,9 @@ def listed_fields(sandbox: Sandbox, show_crashed: bool = False) -> dict[str, obj
         parent_id=sandbox.parent_id,
         forked_from=sandbox.forked_from,
         crash_reason=sandbox.crash_reason,
+        volume_mounts=[
+            {"name": one.volume, "path": one.path} for one in sandbox.options.mounts if one.volume
+        ],
         node_id=sandbox.node,
         recovery=sandbox.recovery,
         durable=sandbox.stored_id == sandbox.snapshot_id

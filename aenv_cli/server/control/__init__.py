@@ -13,6 +13,7 @@ from aenv_cli.server.control import (
     templates,
     templates_builds,
     unsupported,
+    volumes,
 )
 
 routers = [
@@ -29,6 +30,7 @@ routers = [
         tag_assignments,
         templates,
         nodes,
+        volumes,
         unsupported,
     )
 ]

@@ -15,6 +15,7 @@ from aenv_cli.runtime.templates import DriveRequest, Shape
 from aenv_cli.server.context import NodeDep, access_for, api_router, service_of
 from aenv_cli.server.control.extension import CheckedParams
 from aenv_cli.server.control.network import NetworkConfig
+from aenv_cli.server.control.volumes import VolumeMounts, check_known, mounts_of
 from aenv_cli.server.dispatch import (
     NEW_SANDBOX,
 )
@@ -55,7 +56,7 @@ class NewSandboxBase(Wire):
         None, validation_alias=AliasChoices("allow_internet_access", "allowInternetAccess")
     )
     network: NetworkConfig | None = None
-    volume_mounts: list[JsonValue] | None = None
+    volume_mounts: VolumeMounts | None = None
     iam: dict[str, JsonValue] | None = None
     cpu_count: int | None = None
     memory_mb: int | None = None
@@ -73,10 +74,6 @@ class NewSandboxBase(Wire):
         auto_resume = bool(self.auto_resume and self.auto_resume.enabled)
         disk_only = self.auto_pause_memory is False
         network = self.network or NetworkConfig()
-        if self.volume_mounts:
-            raise Unsupported(
-                "aenv does not offer volumes yet", hint="snapshot the sandbox to keep its files"
-            )
         if disk_only and (auto_resume or not auto_pause):
             raise InvalidInput("autoPauseMemory: false needs autoPause, and rules out autoResume")
         if self.iam:
@@ -95,6 +92,7 @@ class NewSandboxBase(Wire):
             paused_retention=self.paused_retention_seconds,
             metadata=self.metadata or {},
             env=self.env_vars or {},
+            mounts=mounts_of(self.volume_mounts),
             secure=True,
             private_ports=not network.allow_public_traffic,
             extra={"network": shown, "allowInternetAccess": self.allow_internet_access},
@@ -146,6 +144,7 @@ async def _create(
     node: Node, request: Request, body: NewSandbox, options: SandboxOptions, key: str
 ) -> Connection:
     async def start() -> Sandbox:
+        await check_known(node, options.mounts)
         shape = body.shape
         image = options.metadata.get(node.settings.image_metadata_key, "")
         if (image or body.template_id) == _MCP_TEMPLATE and not node.templates.knows(_MCP_TEMPLATE):
@@ -191,6 +190,7 @@ async def create_cold(
     drives = [drive.request() for drive in body.attached_drives or ()]
     if min(len({drive.name for drive in drives}), len({drive.mount_path for drive in drives})) < len(drives):
         raise InvalidInput("each attached drive needs a driveID and a mountPath of its own")
+    await check_known(node, options.mounts)
     snapshot = await node.templates.cold(body.image, body.shape, access_for(request), drives=drives)
     sandbox = await node.sandboxes.start(snapshot, options)
     response.headers["x-agentenv-sandbox-id"] = sandbox.id

@@ -8,7 +8,6 @@ router = api_router("unsupported")
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 
 
-@router.api_route("/volumes{rest:path}", methods=_METHODS, include_in_schema=False)
 @router.api_route("/volumecontent{rest:path}", methods=_METHODS, include_in_schema=False)
 async def volumes() -> None:
     raise Unsupported("aenv does not offer volumes yet", hint="snapshot a sandbox to keep its files")

@@ -17,12 +17,13 @@ from aenv_cli.server.native import (
     sessions,
     snapshots,
     space,
+    volumes,
 )
 
 routers = [
     *(module.router for module in (commands, sessions, sandboxes, main_processes, files)),
     *(module.router for module in (insight, history, events, grading, extension)),
-    *(module.router for module in (snapshots, builds, space, fsck, node, cluster)),
+    *(module.router for module in (snapshots, volumes, builds, space, fsck, node, cluster)),
     sandboxes.router_while_draining,
 ]
 

@@ -41,6 +41,7 @@ from aenv_cli.server.native.routing import (
     suggesting,
 )
 from aenv_cli.server.native.streams import jsonable, with_progress
+from aenv_cli.server.native.volumes import NewMount, checked_mounts
 from aenv_cli.server.rows import every_sandbox
 from aenv_cli.server.views import SnapshotInfo, Text, Variables, info_of
 
@@ -87,6 +88,7 @@ class Start(Sized):
     secure: bool = False
     record: bool = False
     main: Main | None = None
+    mounts: list[NewMount] = Field(default_factory=list)
     extension_params: CheckedParams | None = None
     # Without any of these three, a snapshot's sandbox has the rules of the one that it was taken of.
     internet: bool | None = None
@@ -157,6 +159,7 @@ async def start(body: Start, node: NodeDep, request: Request) -> Response:
     node.sandboxes.check_name(body.name)  # Before a pull that may take minutes.
     target = await node.steps.resolve(body.target)
     check_host_ports(request, [port.host_port for port in body.ports])
+    mounts = await checked_mounts(node, request, body.mounts)
     asked = tuple(PublishedPort(**port.model_dump(mode="json")) for port in body.ports)
 
     async def work(progress: Progress) -> Described:
@@ -169,7 +172,7 @@ async def start(body: Start, node: NodeDep, request: Request) -> Response:
                 template = node.templates.look_up(target, shape.architecture) if target else None
                 template = template or await _template(node, target, shape.architecture, access(), progress)
                 snapshot = await node.templates.warm(template, shape)
-            published = options.model_copy(update={"ports": reserved or asked})
+            published = options.model_copy(update={"mounts": mounts, "ports": reserved or asked})
             if body.main:
                 return describe(node, await run_main(node, snapshot, published, body.main, template))
             return describe(node, await node.sandboxes.start(snapshot, published, template=template))
