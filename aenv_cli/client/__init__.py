@@ -17,9 +17,11 @@ from aenv_cli.client.sessions import Session, SessionInfo
 
 if TYPE_CHECKING:
     from aenv_cli.client.aio import AsyncClient, AsyncSandbox, AsyncSession
+    from aenv_cli.client.networks import CopyFailed, Member, Network
     from aenv_cli.client.volumes import Mount, Volume
 else:
     _LAZY = {"Mount": "volumes", "Volume": "volumes"}
+    _LAZY |= dict.fromkeys(("CopyFailed", "Member", "Network"), "networks")
 
     def __getattr__(name):
         # Most commands have no use for these modules, and asyncio is slow to import.
@@ -36,6 +38,7 @@ __all__ = [
     "Client",
     "CommandFailed",
     "Completed",
+    "CopyFailed",
     "Cut",
     "Event",
     "Exit",
@@ -47,7 +50,9 @@ __all__ = [
     "HistoryStep",
     "Main",
     "MainInfo",
+    "Member",
     "Mount",
+    "Network",
     "Output",
     "OutputLine",
     "Port",

@@ -17,6 +17,7 @@ from aenv_cli.client.files import Files
 from aenv_cli.client.history import Event, Events
 from aenv_cli.client.main_process import OutputLine
 from aenv_cli.client.models import LogLine, SandboxInfo
+from aenv_cli.client.networks import Networks
 from aenv_cli.client.nodes import Nodes
 from aenv_cli.client.process import Process
 from aenv_cli.client.results import Output
@@ -274,6 +275,20 @@ class AsyncVolumes(_Twin[Volumes]):
     push = _awaitable(Volumes.push)
 
 
+class AsyncNetworks(_Twin[Networks]):
+    create = _awaitable(Networks.create)
+    list = _awaitable(Networks.list)
+    get = _awaitable(Networks.get)
+    remove = _awaitable(Networks.remove)
+    connect = _awaitable(Networks.connect)
+    disconnect = _awaitable(Networks.disconnect)
+    pause = _awaitable(Networks.pause)
+    resume = _awaitable(Networks.resume)
+    snapshot = _awaitable(Networks.snapshot)
+    fork = _awaitable(Networks.fork)
+    start = _awaitable(Networks.start)
+
+
 class AsyncSandboxes(list["AsyncSandbox"]):
     """As a context manager it removes, at the end, those that are still in the list."""
 
@@ -381,6 +396,10 @@ class AsyncClient(_Twin[Client]):
         finally:
             self.blocking.close()
             await ASYNCIO.close(self.connection.endpoint)
+
+    @property
+    def networks(self) -> AsyncNetworks:
+        return AsyncNetworks(self.blocking.networks)
 
     async def sandbox(self, reference: str) -> AsyncSandbox:
         """Find a sandbox by name, ID or prefix."""

@@ -29,8 +29,10 @@ from aenv_cli.client.nodes import Nodes
 from aenv_cli.client.sandbox import Sandbox, changes_between
 from aenv_cli.config import Home, Settings
 from aenv_cli.credentials import Credentials
+from aenv_cli.errors import InvalidInput
 
 if TYPE_CHECKING:
+    from aenv_cli.client.networks import Networks
     from aenv_cli.client.volumes import Mounts, Volumes
 
 
@@ -59,6 +61,12 @@ class Client:
         from aenv_cli.client.volumes import Volumes  # Most commands have no use for it.
 
         return Volumes(self.connection)
+
+    @property
+    def networks(self) -> "Networks":
+        from aenv_cli.client.networks import Networks
+
+        return Networks(self.connection)
 
     def __enter__(self) -> Self:
         return self
@@ -100,6 +108,8 @@ class Client:
         deny: Sequence[str] = (),
         record: bool = False,
         main: Main | str | Sequence[str] | None = None,
+        network: str | Sequence[str] = (),
+        aliases: str | Sequence[str] = (),
         extension_params: Json | None = None,
         progress: Progress | None = None,
     ) -> Sandbox:
@@ -108,6 +118,7 @@ class Client:
         A snapshot brings its sandbox's variables, and its egress rules unless `internet`, `allow` or `deny`
         is given. With `record`, each command is followed by a snapshot, which SANDBOX@STEP names.
         `main` is a process whose end stops the sandbox.
+        On each private `network`, its peers reach it by its name and its `aliases`.
         `volumes` maps paths to volumes, or lists mounts, which may be written as for `--volume`.
         """
         target = absolute_source(reference_of(target))
@@ -131,6 +142,7 @@ class Client:
             **({"record": True} if record else {}),  # An older node refuses these fields.
             **({} if extension_params is None else {"extensionParams": extension_params}),
             **({} if main is None else {"main": request_for(main)}),
+            **_joining(network, aliases),
             "access": lend(self.connection, target),
         }
         if volumes:
@@ -353,3 +365,12 @@ class Client:
 def _size(cpus: int, memory_mb: int, disk_mb: int, init: str, platform: str) -> Json:
     size = {"cpuCount": cpus, "memoryMB": memory_mb, "diskSizeMB": disk_mb, "init": init}
     return size | ({"platform": platform} if platform else {})  # An older node refuses the field.
+
+
+def _joining(networks: str | Sequence[str], aliases: str | Sequence[str]) -> Json:
+    networks, aliases = ([one] if one and isinstance(one, str) else list(one) for one in (networks, aliases))
+    if aliases and not networks:
+        raise InvalidInput(
+            "an alias needs a private network", hint="name one that `aenv network create` has made"
+        )
+    return {"networks": [{"network": one, "aliases": aliases} for one in networks]} if networks else {}

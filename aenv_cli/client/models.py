@@ -122,6 +122,8 @@ class Snapshot:
     # When the node removes it. None is never.
     expires_at: datetime | None = None
     platform: str = "linux/amd64"
+    # How many sandboxes it holds, if it is a network's.
+    members: int = 0
 
     @classmethod
     def parse(cls, raw: Json) -> Self:
@@ -137,6 +139,7 @@ class Snapshot:
             sandbox_id=raw.get("sandboxID", ""),
             parent_id=raw.get("parentID", ""),
             image=raw.get("image", ""),
+            members=raw.get("members", 0),
             labels=raw.get("labels", {}),
             platform=raw.get("platform", "linux/amd64"),
             expires_at=datetime.fromisoformat(raw["expiresAt"]) if "expiresAt" in raw else None,

@@ -19,6 +19,7 @@ _EVERYTHING = ("sandbox", "snapshot", "template")
 _NAMES: dict[str, tuple[str, ...]] = {
     "SANDBOX": ("sandbox",),
     "TEMPLATE": ("template",),
+    "NETWORK": ("network",),
     "VOLUME": ("volume",),
     **dict.fromkeys(("SNAPSHOT", "TARGET"), ("snapshot", "template")),
     **dict.fromkeys(("OLD", "NEW", "ROOT", "OBJECT"), _EVERYTHING),
@@ -79,8 +80,9 @@ def _arguments(verb: Verb, before: list[str], current: str) -> Iterator[Candidat
 def _values(parameter: TyperArgument | TyperOption, current: str) -> Iterator[Candidate]:
     metavar = metavar_of(parameter).strip("[].")
     if "|" in metavar:
-        yield from ((choice, "") for choice in metavar.split("|"))
-    elif metavar in _PATHS:
+        yield from ((choice, "") for choice in metavar.split("|") if choice not in _NAMES)
+        metavar = metavar.rpartition("|")[2]
+    if metavar in _PATHS:
         yield _FILES, ""
     elif kinds := _NAMES.get(metavar):
         with Client() as client:
@@ -100,6 +102,8 @@ def _names(client: Client, kinds: tuple[str, ...], current: str) -> Iterator[Can
         found += [((one.name,), one.id, one.mode or one.kind) for one in client.volumes.list()]
     if "snapshot" in kinds or "template" in kinds:
         found += [(one.names, one.id, one.kind) for one in client.snapshots() if one.kind in kinds]
+    if "network" in kinds:
+        found += [((one.name,), one.id, f"{len(one.members)} members") for one in client.networks.list()]
     for names, identifier, description in found:
         yield from ((name, description) for name in names)
         if current or not names:

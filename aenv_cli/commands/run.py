@@ -8,7 +8,17 @@ from aenv_cli.commands import options
 from aenv_cli.commands.dispatch import Terminated
 from aenv_cli.commands.output import complain
 from aenv_cli.commands.progress import showing_progress
-from aenv_cli.commands.start import Allow, Deny, NetworkOption, Publish, announce, has_internet, ports_of
+from aenv_cli.commands.start import (
+    Aliases,
+    Allow,
+    Deny,
+    NetworkOption,
+    Publish,
+    announce,
+    has_internet,
+    ports_of,
+    private_networks,
+)
 from aenv_cli.commands.terminal import attach, handling, terminal_env, terminal_size
 from aenv_cli.errors import InvalidInput
 
@@ -50,6 +60,7 @@ def run(
     publish: Publish = None,
     volume: options.Volumes = None,
     network: NetworkOption = None,
+    alias: Aliases = None,
     allow: Allow = None,
     deny: Deny = None,
 ) -> int:
@@ -86,6 +97,8 @@ def run(
                     ports=ports_of(publish),
                     volumes=volume or (),
                     internet=has_internet(network, allow, deny),
+                    network=private_networks(network),
+                    aliases=alias or (),
                     allow=allow or (),
                     deny=deny or (),
                     main=main if detach else None,

@@ -44,7 +44,11 @@ def print_snapshots(found: list[Snapshot], quiet: bool, output: Format | None, o
     has_arm = any(one.platform != "linux/amd64" for one in found)
 
     def row(one: Snapshot) -> list[object]:
-        source = one.image if origin == "IMAGE" else one.sandbox_id
+        source = (
+            one.image
+            if origin == "IMAGE"
+            else one.sandbox_id or (one.members and f"network of {one.members}") or ""
+        )
         shape = f"{one.cpus} CPU, {size(one.memory_mb << 20)}"
         shape += f", {one.platform}" if has_arm else ""
         cells: list[object] = [

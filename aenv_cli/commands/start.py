@@ -1,5 +1,4 @@
 import re
-from enum import StrEnum
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
@@ -10,20 +9,20 @@ from aenv_cli.commands.connect import enter
 from aenv_cli.commands.output import say, warn
 from aenv_cli.commands.progress import showing_progress
 
-
-class Network(StrEnum):
-    default = "default"
-    none = "none"
-
+_WAYS_OUT = ("default", "none")
 
 NetworkOption = Annotated[
-    Network | None,
+    list[str] | None,
     Option(
         "--network",
-        metavar="default|none",
-        help="With none, only what --allow names is reached. "
-        "A snapshot brings its sandbox's rules, unless this, --allow or --deny is given.",
+        metavar="default|none|NETWORK",
+        help="A private network to join. With none, only what --allow names is reached. "
+        "A snapshot brings its sandbox's rules, unless default, none, --allow or --deny is given.",
     ),
+]
+Aliases = Annotated[
+    list[str] | None,
+    Option("--alias", "--network-alias", metavar="NAME", help="Another name for its peers to use."),
 ]
 Allow = Annotated[
     list[str] | None, Option("--allow", metavar="HOST", help="Reach this address, CIDR range or domain.")
@@ -42,11 +41,16 @@ Publish = Annotated[
 ]
 
 
-def has_internet(network: Network | None, allow: list[str] | None, deny: list[str] | None) -> bool | None:
+def has_internet(networks: list[str] | None, allow: list[str] | None, deny: list[str] | None) -> bool | None:
     """An allow list on its own means that nothing else is allowed. None leaves it to the snapshot."""
-    if not (network or allow or deny):
+    ways = [one for one in networks or () if one in _WAYS_OUT]
+    if not (ways or allow or deny):
         return None
-    return network is not Network.none and not (allow and not deny)
+    return ways[-1:] != ["none"] and not (allow and not deny)
+
+
+def private_networks(networks: list[str] | None) -> list[str]:
+    return [one for one in networks or () if one not in _WAYS_OUT]
 
 
 def _port(text: str) -> Port:
@@ -91,6 +95,7 @@ def start(
     disk_size: options.DiskSize = 0,
     init: options.Init = "",
     network: NetworkOption = None,
+    alias: Aliases = None,
     allow: Allow = None,
     deny: Deny = None,
     secure: Annotated[
@@ -115,6 +120,7 @@ def start(
     $ id=$(aenv start -d ubuntu --mem 2G -l task=42)
     $ aenv start -d nginx -p 8080:80 --timeout 0 --idle-pause 60
     $ aenv start -d ubuntu --allow example.com --allow '*.example.org'
+    $ aenv start -d ubuntu --network shop --name app
     $ aenv start -d ubuntu --name web --record
     $ aenv start web@3
     $ aenv start ubuntu --volume /workspace=workspace -v models:/models:ro
@@ -138,6 +144,8 @@ def start(
                 volumes=volume or (),
                 secure=secure,
                 internet=has_internet(network, allow, deny),
+                network=private_networks(network),
+                aliases=alias or (),
                 allow=allow or (),
                 deny=deny or (),
                 record=record,

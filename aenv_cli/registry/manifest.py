@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, NonNegativeInt, field_serializer
 
 from aenv_cli.architectures import Architecture
+from aenv_cli.errors import InvalidInput
 
 # Both end up in file names and object keys, and a manifest may come from anywhere.
 LayerId = Annotated[str, Field(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")]
@@ -171,11 +172,22 @@ class Manifest(Record):
     # Its sandbox's main process and newest logs, as the runtime writes them.
     main: str = ""
     architecture: Architecture = Architecture.AMD64
+    # A snapshot of private networks has no machine of its own: it holds its members', and the networks as
+    # the runtime writes them.
+    members: tuple["Manifest", ...] = ()
+    networks: str = ""
 
     @field_serializer("version")
     def _oldest_reader(self, _: int) -> int:
         """A release that knows only version 1 drops later fields, so it must refuse what needs them."""
-        return 1 if self.architecture == Architecture.AMD64 else 2
+        return 1 if not self.members and self.architecture == Architecture.AMD64 else 2
+
+    def check_is_one_machine(self, label: str) -> None:
+        if self.members:
+            raise InvalidInput(
+                f"{label} is the snapshot of a network, and not of one sandbox",
+                hint=f"`aenv network start {label}` starts it; it can be pushed only to a store",
+            )
 
     def successor(self, snapshot_id: str, created: datetime, **changes: object) -> Self:
         fresh = {"id": snapshot_id, "created": created, "labels": {}, "expires_at": None, "main": ""}
@@ -195,7 +207,8 @@ class Manifest(Record):
         disk = change(self.disk)
         drives = tuple(drive.model_copy(update={"volume": change(drive.volume)}) for drive in self.drives)
         frozen = self.frozen and self.frozen.model_copy(update={"memory": change(self.frozen.memory)})
-        return self.model_copy(update={"disk": disk, "drives": drives, "frozen": frozen})
+        members = tuple(member.map_chains(change) for member in self.members)
+        return self.model_copy(update={"disk": disk, "drives": drives, "frozen": frozen, "members": members})
 
     def added_to(self, earlier: "Manifest") -> list[str]:
         """Return the layers that an earlier snapshot lacks. It is quick if they lie on top of its own."""
@@ -207,7 +220,8 @@ class Manifest(Record):
     @property
     def chains(self) -> list[LayerChain]:
         memory = [self.frozen.memory] if self.frozen else []
-        return [self.disk, *(drive.volume for drive in self.drives), *memory]
+        members = (chain for member in self.members for chain in member.chains)
+        return [self.disk, *(drive.volume for drive in self.drives), *memory, *members]
 
     @property
     def layers(self) -> list[str]:

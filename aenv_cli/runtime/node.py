@@ -31,9 +31,15 @@ from aenv_cli.runtime.maintenance.expiry import SnapshotExpiry
 from aenv_cli.runtime.maintenance.fsck import Fsck
 from aenv_cli.runtime.maintenance.upgrade import leave_overwritten_storage
 from aenv_cli.runtime.maintenance.usage import DiskUsage
-from aenv_cli.runtime.private_networks import Networks
-from aenv_cli.runtime.private_networks.directory import CatalogDirectory
-from aenv_cli.runtime.private_networks.upkeep import Upkeep
+from aenv_cli.runtime.private_networks import (
+    CatalogDirectory,
+    Copies,
+    Groups,
+    NetworkCaptures,
+    NetworkDirectory,
+    Networks,
+    Upkeep,
+)
 from aenv_cli.runtime.records import new_id
 from aenv_cli.runtime.sandbox.connections import PortConnections
 from aenv_cli.runtime.sandbox.diffs import Diffs
@@ -66,7 +72,11 @@ log = logging.getLogger(__name__)
 
 class Node:
     def __init__(
-        self, core: Core, coordinator: Coordinator, volume_directory: Directory | None = None
+        self,
+        core: Core,
+        coordinator: Coordinator,
+        volume_directory: Directory | None = None,
+        network_directory: NetworkDirectory | None = None,
     ) -> None:
         self.home = core.home
         self.settings = core.settings
@@ -155,7 +165,19 @@ class Node:
             self.images, snapshots, core.layers, transfers, self.templates, self.builds, self.sandboxes, Shape
         )
 
-        self.networks = Networks(core, self.sandboxes, CatalogDirectory(catalog, records))
+        network_directory = network_directory or CatalogDirectory(core)
+        self.networks = Networks(core, self.sandboxes, network_directory)
+        self.network_groups = Groups(core, saver, stopper)
+        self.network_copies = Copies(core, self.sandboxes, network_directory, coordinator.member_id)
+        self.network_captures = NetworkCaptures(
+            core,
+            self.sandboxes,
+            self.containers,
+            self.networks,
+            self.network_groups,
+            self.network_copies,
+            network_directory,
+        )
         # A cluster would take a template's eviction for its removal.
         eviction = Eviction(core, compactor, self.templates, evicts_templates=not in_cluster)
         self.disk_usage = DiskUsage(core, compactor, eviction)

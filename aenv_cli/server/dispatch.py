@@ -15,6 +15,8 @@ class About(Enum):
     # A running command, whose ID begins with its sandbox's.
     COMMAND = auto()
     NEW_SANDBOX = auto()
+    # A private network, whose members are all on one node.
+    NETWORK = auto()
     # The builds of one template run on one node, which also has their files.
     NEW_BUILD = auto()
     TEMPLATE = auto()

@@ -115,6 +115,8 @@ class SnapshotInfo(Wire):
     size_bytes: int
     durable: bool
     has_memory: bool
+    # How many sandboxes it holds, if it is a network's.
+    members: int | None = None
     sandbox_id: str | None = None
     parent_id: str | None = None
     image: str | None = None
@@ -240,10 +242,11 @@ def info_of(snapshot: Snapshot) -> SnapshotInfo:
         "updated_at": manifest.created,
         "size_bytes": snapshot.size,
         "durable": snapshot.durable,
-        "has_memory": manifest.frozen is not None,
+        "has_memory": any(one.frozen for one in (manifest, *manifest.members)),
     }
     optional = _present(
         sandbox_id=snapshot.sandbox_id,
+        members=len(manifest.members) or None,
         parent_id=manifest.parent,
         image=manifest.image,
         labels=manifest.labels or None,

@@ -7,6 +7,7 @@ import pytest
 
 from aenv_cli.client import AsyncClient, AsyncSandbox, Client, Files, Process, Sandbox, aio
 from aenv_cli.client.builds import Builds
+from aenv_cli.client.networks import Networks
 from aenv_cli.client.nodes import Nodes
 from tests.surface.describe import class_facts, collect
 
@@ -22,6 +23,7 @@ NOWHERE = "http://127.0.0.1:9"
         (Process, aio.AsyncProcess),
         (Builds, aio.AsyncBuilds),
         (Nodes, aio.AsyncNodes),
+        (Networks, aio.AsyncNetworks),
     ],
 )
 def test_both_clients_offer_the_same_members_with_the_same_arguments(blocking, twin):

@@ -75,7 +75,7 @@ def test_earlier_container_opens_with_its_logs_and_its_history(archive, tmp_path
         assert (stopped.labels, stopped.origin.disk) == ({"run": "2"}, stopped.disk)
         assert [(step.command, step.status) for step in core.history.steps(job.id)] == [("false", 1)]
         assert core.history.removal("gone").cause == "expired"
-        (network,) = await CatalogDirectory(core.catalog, core.records).all()
+        (network,) = await CatalogDirectory(core).all()
         assert (network.name, network.internal) == ("project", True)
 
     with_core(unpack(archive, tmp_path), inspect)

@@ -139,7 +139,9 @@ def _commands() -> Facts:
                     yield name, DUTY + term
                 elif one.default:
                     yield name, f"{term} defaults to {getattr(one.default, 'value', one.default)}"
-                yield from ((name, f"{term} accepts {choice}") for choice in _choices(hints[one.name]))
+                words = (one.metavar or "").split("|") if "|" in (one.metavar or "") else []
+                for choice in _choices(hints[one.name]) or filter(str.islower, words):
+                    yield name, f"{term} accepts {choice}"
 
 
 def _choices(hint: object) -> list[object]:

@@ -26,6 +26,7 @@ def manifest_for(project: str, manifest: Manifest) -> Manifest:
         "id": hashlib.sha256(f"{project} {manifest.id}".encode()).hexdigest()[:20],
         "parent": None,
         "origin": manifest.origin and Origin(disk=renamed(manifest.origin.disk)),
+        "members": tuple(manifest_for(project, member) for member in manifest.members),
     }
     return manifest.map_chains(renamed).model_copy(update=own)
 

@@ -8,7 +8,12 @@ from aenv_cli.errors import CorruptData
 from aenv_cli.registry.manifest import Manifest, Run
 
 _LAYERS: IncEx = {"layers": True}
-_CHAINS: IncEx = {"disk": _LAYERS, "drives": {"__all__": {"volume": _LAYERS}}, "frozen": {"memory": _LAYERS}}
+_OWN: dict[str, IncEx] = {
+    "disk": _LAYERS,
+    "drives": {"__all__": {"volume": _LAYERS}},
+    "frozen": {"memory": _LAYERS},
+}
+_CHAINS: IncEx = {**_OWN, "members": {"__all__": _OWN}}
 
 
 def without_layers(manifest: Manifest) -> str:

@@ -107,6 +107,7 @@ class Instance:
         `announced` is for the extension, and rules out a standby.
         """
         platform = host.vmm_for(manifest.architecture).platform
+        manifest.check_is_one_machine(label or manifest.id)
         is_fragile = platform.accelerator == "emulation" and (manifest.frozen or manifest.cpus > 1)
         retries = _EMULATED_RETRIES if is_fragile else 0
         sign = "Kernel panic" if manifest.frozen else "Kernel panic - not syncing: Fatal exception"

@@ -1,19 +1,21 @@
-"""Where networks' records are kept: in the catalog, or for a cluster in etcd."""
+"""Where networks' records are kept, and their members placed: on this node, or anywhere in a cluster."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
-from aenv_cli.errors import Conflict
+from aenv_cli.errors import AenvError, Conflict
 from aenv_cli.registry.documents import parse
-from aenv_cli.runtime.catalog import Catalog
-from aenv_cli.runtime.private_networks.models import PrivateNetwork
+from aenv_cli.runtime.core import Core
+from aenv_cli.runtime.private_networks.models import Copy, PrivateNetwork
 from aenv_cli.runtime.records import Sandbox
-from aenv_cli.runtime.sandbox.records import SandboxRecords
 
 _KEY = "network:"
 
+# Starts copies on this node. Each starts or fails on its own.
+StartCopies = Callable[[Sequence[Copy]], Awaitable[list[Copy | AenvError]]]
 
-class Directory(Protocol):
+
+class NetworkDirectory(Protocol):
     """It knows the networks of all projects, each by its `key`."""
 
     async def all(self) -> list[PrivateNetwork]: ...
@@ -25,8 +27,14 @@ class Directory(Protocol):
 
     async def remove(self, network: PrivateNetwork) -> None: ...
 
+    async def members(self, network_id: str) -> list[Sandbox]:
+        """Oldest first, on whichever node they are."""
+
     async def reserve(self, sandbox: Sandbox) -> None:
         """Keep a sandbox's networks on this node, or refuse it because another has members of theirs."""
+
+    async def place(self, copies: Sequence[Copy], start_here: StartCopies) -> list[Copy | AenvError]:
+        """Start each copy whole, on this node or on another."""
 
 
 def name_is_taken(network: PrivateNetwork) -> Conflict:
@@ -38,9 +46,10 @@ def parse_network(key: str, data: bytes) -> PrivateNetwork:
 
 
 class CatalogDirectory:
-    def __init__(self, catalog: Catalog, records: SandboxRecords) -> None:
-        self._catalog = catalog
-        self._records = records
+    def __init__(self, core: Core) -> None:
+        self._catalog = core.catalog
+        self._records = core.records
+        self._members = core.members
 
     async def all(self) -> list[PrivateNetwork]:
         return [parse_network(key, text.encode()) for key, text in self._catalog.meta_under(_KEY).items()]
@@ -60,5 +69,11 @@ class CatalogDirectory:
     async def remove(self, network: PrivateNetwork) -> None:
         self._catalog.delete_meta(_KEY + network.key)
 
+    async def members(self, network_id: str) -> list[Sandbox]:
+        return self._members.of(network_id)
+
     async def reserve(self, sandbox: Sandbox) -> None:
         """There is no other node."""
+
+    async def place(self, copies: Sequence[Copy], start_here: StartCopies) -> list[Copy | AenvError]:
+        return await start_here(copies)

@@ -6,6 +6,7 @@ from typing import Literal
 
 from aenv_cli.registry.manifest import Record
 from aenv_cli.runtime.projects import qualified, shown
+from aenv_cli.runtime.records import Sandbox
 
 COMPOSE_PROJECT = "com.docker.compose.project"
 
@@ -46,3 +47,9 @@ class Join(Record):
     aliases: tuple[str, ...] = ()
     # Empty for the first free one.
     address: str = ""
+
+
+class Copy(Record):
+    # The copy of the one that was asked for comes first.
+    networks: tuple[PrivateNetwork, ...]
+    members: tuple[Sandbox, ...]

@@ -7,7 +7,7 @@ from ipaddress import IPv4Address
 from aenv_cli.errors import AenvError, Conflict, InvalidInput, NotFound
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.private_networks import addresses
-from aenv_cli.runtime.private_networks.directory import Directory
+from aenv_cli.runtime.private_networks.directory import NetworkDirectory
 from aenv_cli.runtime.private_networks.models import Join, PrivateNetwork
 from aenv_cli.runtime.projects import current_project, qualified, sees
 from aenv_cli.runtime.records import Membership, Sandbox, check_name, long_id, new_id, now
@@ -27,7 +27,7 @@ def check_network_name(name: str) -> None:
 class Networks:
     """A network is given by its name, or by a unique prefix of its ID."""
 
-    def __init__(self, core: Core, sandboxes: Sandboxes, directory: Directory) -> None:
+    def __init__(self, core: Core, sandboxes: Sandboxes, directory: NetworkDirectory) -> None:
         self._settings = core.settings
         self._records = core.records
         self._running = core.running
@@ -49,6 +49,15 @@ class Networks:
         if len(begun) != 1:
             raise NotFound(f"network {reference} not found", hint="`aenv network ls` lists the networks")
         return begun[0]
+
+    async def named(self, name: str, project: str) -> PrivateNetwork:
+        """Find a network that a membership names."""
+        if network := await self._directory.get(qualified(name, project)):
+            return network
+        raise NotFound(f"network {name} not found", hint="`aenv network ls` lists the networks")
+
+    async def members_anywhere(self, network_id: str) -> list[Sandbox]:
+        return self.members(network_id) or await self._directory.members(network_id)
 
     def members(self, network_id: str) -> list[Sandbox]:
         """Oldest first. In a cluster they are all on one node, and the others have none."""

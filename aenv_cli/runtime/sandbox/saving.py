@@ -42,7 +42,10 @@ class Saver:
         """Pause a live sandbox. Without `memory` only the disk is kept."""
         if sandbox.state == "running":
             await self._pause_machine(sandbox, event, memory=memory, sync=sync, moment=moment)
-            return
+        else:
+            self.pause_idle(sandbox, event, memory=memory)
+
+    def pause_idle(self, sandbox: Sandbox, event: str, *, memory: bool) -> None:
         snapshot = self._snapshots.get(sandbox.snapshot_id)
         if not memory:
             sandbox, snapshot = sandbox.with_main_killed(_MEMORY_DROPPED), self._snapshots.add_cold(snapshot)

@@ -94,7 +94,7 @@ class Sandboxes:
     ) -> Sandbox:
         """Start from `snapshot`, which may be a cold or resized form of the user's `template`."""
         template = template or snapshot
-        sandbox = self._new_record(snapshot, options, template)
+        sandbox = self.new_record(snapshot, options, template)
         event = "; ".join([f"started from {template.label}", *template.warnings])
         started = await self._starter.run(sandbox, snapshot, event, template.label)
         return started.but(warnings=(*template.warnings, *started.warnings))
@@ -110,7 +110,7 @@ class Sandboxes:
     ) -> Sandbox:
         """Like `start`, but the sandbox gets no machine until its main process is started."""
         template = template or snapshot
-        sandbox = self._new_record(snapshot, options, template).but(
+        sandbox = self.new_record(snapshot, options, template).but(
             main=main, node=self._coordinator.member_id
         )
         with self._snapshots.pinning(snapshot.id):
@@ -119,7 +119,7 @@ class Sandboxes:
                 created = self._records.commit(sandbox, f"created from {template.label}")
         return created.but(warnings=template.warnings)
 
-    def _new_record(self, snapshot: Snapshot, options: SandboxOptions, template: Snapshot) -> Sandbox:
+    def new_record(self, snapshot: Snapshot, options: SandboxOptions, template: Snapshot) -> Sandbox:
         self.check_name(options.name)
         manifest = snapshot.manifest
         sandbox = Sandbox(
@@ -285,15 +285,7 @@ class Sandboxes:
                 snapshot = await self._saver.snapshot(parent, "internal", sync=False)
             else:
                 snapshot = self._snapshots.get(parent.snapshot_id)
-        options = parent.options.for_fork(timeout)
-        added = {"metadata": {**options.metadata, **(labels or {})}, "env": {**options.env, **(env or {})}}
-
-        def child(child_id: str) -> Sandbox:
-            own = options.model_copy(update={**added, "name": parent.name_for_fork(child_id)})
-            fresh = {"options": own, "forked_from": parent.id, "recovery": ""}
-            return _with_new_tokens(parent.but(id=child_id, created_at=now(), idle=False, **fresh))
-
-        children = [child(new_id()) for _ in range(count)]
+        children = [child_of(parent, timeout, labels, env) for _ in range(count)]
         with self._snapshots.pinning(snapshot.id):
             return await self._coordinator.place_children(children, snapshot, self.start_children)
 
@@ -302,12 +294,12 @@ class Sandboxes:
 
         async def start_child(child: Sandbox) -> Sandbox | AenvError:
             # A copy of its parent's record, which another node may have sent.
-            child, parent = child.but(state="paused", stored_id=""), child.forked_from
+            child = child.but(state="paused", stored_id="")
+            parent = child.forked_from or child.template_name or child.template_id
+            event = f"{'forked' if child.forked_from else 'started'} from {parent}"
             try:
                 async with turns:
-                    return await self._starter.run(
-                        child, snapshot, f"forked from {parent}", parent, in_crowd=len(children) > 1
-                    )
+                    return await self._starter.run(child, snapshot, event, parent, in_crowd=len(children) > 1)
             except AenvError as error:
                 log.warning("a fork did not start: %s", error, extra={"sandbox": parent})
                 return error
@@ -433,6 +425,20 @@ class Sandboxes:
         async with self._supervisor.locked(sandbox_id) as sandbox:
             if sandbox.state == "paused" and not sandbox.is_stopped:
                 await self._resume(sandbox, None, cold=False)
+
+
+def child_of(
+    parent: Sandbox,
+    timeout: int | None,
+    labels: Mapping[str, str] | None,
+    env: Mapping[str, str] | None = None,
+) -> Sandbox:
+    """Return the record of a new fork."""
+    child_id, options = new_id(), parent.options.for_fork(timeout)
+    added = {"metadata": {**options.metadata, **(labels or {})}, "env": {**options.env, **(env or {})}}
+    own = options.model_copy(update={**added, "name": parent.name_for_fork(child_id)})
+    fresh = {"options": own, "forked_from": parent.id, "recovery": ""}
+    return _with_new_tokens(parent.but(id=child_id, created_at=now(), idle=False, **fresh))
 
 
 def _with_new_tokens(sandbox: Sandbox) -> Sandbox:

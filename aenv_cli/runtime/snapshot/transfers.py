@@ -137,6 +137,7 @@ class Transfers:
 
         One that this makes is transient: hold its layers in a lease at once.
         """
+        snapshot.manifest.check_is_one_machine(snapshot.label)
         if snapshot.manifest.disk_synced or snapshot.manifest.frozen is None:
             return snapshot
 

@@ -364,6 +364,7 @@ class Templates:
 
     async def warm(self, snapshot: Snapshot, shape: Shape) -> Snapshot:
         """Return `snapshot` if it can be restored in that shape, else a form of it that booted so, once."""
+        snapshot.manifest.check_is_one_machine(snapshot.label)
         check_platform(snapshot, shape.architecture)
         host = await self._services()
         manifest = self._snapshots.get(snapshot.id).manifest

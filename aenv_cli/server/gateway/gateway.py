@@ -105,7 +105,7 @@ class Gateway:
             await (await self._calls.answer(Request(scope, receive)))(scope, receive, send)
         elif about is About.SANDBOX:
             await self._to_owner(subject, scope, receive, send)
-        elif about is About.ANYWHERE or not is_first_hop:
+        elif about in (About.ANYWHERE, About.NETWORK) or not is_first_hop:
             await self._local.serve(subject, scope, receive, send)
         elif about is About.SURVEY:
             await (await self._calls.survey(Request(scope, receive)))(scope, receive, send)

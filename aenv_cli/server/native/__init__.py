@@ -12,6 +12,7 @@ from aenv_cli.server.native import (
     history,
     insight,
     main_processes,
+    networks,
     node,
     sandboxes,
     sessions,
@@ -22,7 +23,7 @@ from aenv_cli.server.native import (
 
 routers = [
     *(module.router for module in (commands, sessions, sandboxes, main_processes, files)),
-    *(module.router for module in (insight, history, events, grading, extension)),
+    *(module.router for module in (insight, history, events, grading, networks, extension)),
     *(module.router for module in (snapshots, volumes, builds, space, fsck, node, cluster)),
     sandboxes.router_while_draining,
 ]

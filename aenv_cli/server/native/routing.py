@@ -100,6 +100,15 @@ class MainRow(Wire):
         )
 
 
+class NetworkRow(Wire):
+    """A sandbox's place in a private network."""
+
+    network_id: str
+    name: str
+    address: str
+    aliases: list[str]
+
+
 class Row(Listed):
     state: Status  # type: ignore[assignment]
     # Paused for being idle. It counts as running, since any use wakes it.
@@ -111,6 +120,7 @@ class Row(Listed):
     cause: str | None = None
     blame: Blame | None = None
     main: MainRow | None = None
+    networks: list[NetworkRow] = []
 
 
 class Described(Row, Detail):
@@ -122,6 +132,16 @@ def _our_fields(sandbox: Sandbox) -> dict[str, object]:
     ours: dict[str, object] = {"state": sandbox.status, "idle": sandbox.idle, "ports": ports}
     if sandbox.options.record:
         ours["record"] = True
+    if sandbox.options.networks:
+        ours["networks"] = [
+            NetworkRow(
+                network_id=one.network_id,
+                name=one.network_name,
+                address=str(one.address.ip),
+                aliases=[*one.aliases],
+            )
+            for one in sandbox.options.networks
+        ]
     if sandbox.main:
         ours["main"] = MainRow.of(sandbox.main)
     if cause := sandbox.cause_of_crash:

@@ -29,6 +29,7 @@ from aenv_cli.server.dispatch import (
 )
 from aenv_cli.server.errors import error_body
 from aenv_cli.server.native.main_processes import Main, run_main
+from aenv_cli.server.native.networks import JoinBody
 from aenv_cli.server.native.routing import (
     Body,
     Described,
@@ -88,6 +89,7 @@ class Start(Sized):
     secure: bool = False
     record: bool = False
     main: Main | None = None
+    networks: list[JoinBody] = Field(default_factory=list)
     mounts: list[NewMount] = Field(default_factory=list)
     extension_params: CheckedParams | None = None
     # Without any of these three, a snapshot's sandbox has the rules of the one that it was taken of.
@@ -162,7 +164,7 @@ async def start(body: Start, node: NodeDep, request: Request) -> Response:
     mounts = await checked_mounts(node, request, body.mounts)
     asked = tuple(PublishedPort(**port.model_dump(mode="json")) for port in body.ports)
 
-    async def work(progress: Progress) -> Described:
+    async def work(options: SandboxOptions, progress: Progress) -> Described:
         # A main process takes its ports anew at each of its starts.
         with node.ports.reserving(() if body.main else asked) as reserved:
             template = None
@@ -177,7 +179,17 @@ async def start(body: Start, node: NodeDep, request: Request) -> Response:
                 return describe(node, await run_main(node, snapshot, published, body.main, template))
             return describe(node, await node.sandboxes.start(snapshot, published, template=template))
 
-    return with_progress(work)
+    async def work_on_networks(progress: Progress) -> Described:
+        async with node.networks.joining([one.join for one in body.networks]) as networks:
+            joined = options.model_copy(update={"networks": networks})
+            if joined.is_internal and body.allow_out:
+                raise InvalidInput(
+                    f"cannot allow egress to {body.allow_out[0]}: its networks are internal",
+                    hint="put the sandbox on a second network that has a way out",
+                )
+            return await work(joined, progress)
+
+    return with_progress(work_on_networks if body.networks else partial(work, options))
 
 
 async def _template(
