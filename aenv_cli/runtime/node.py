@@ -180,8 +180,8 @@ class Node:
         )
         # A cluster would take a template's eviction for its removal.
         eviction = Eviction(core, compactor, self.templates, evicts_templates=not in_cluster)
-        self.disk_usage = DiskUsage(core, compactor, eviction)
-        self.fsck = Fsck(core)
+        self.disk_usage = DiskUsage(core, compactor, eviction, self.volumes.folders)
+        self.fsck = Fsck(core, self.volumes.folders)
         reclaimer = GuestCacheReclaimer(
             core.settings.reclaim_seconds, records, running, supervisor, core.activity
         )

@@ -128,6 +128,9 @@ class Mount(Record):
     # What the node has found the volume to be.
     volume_id: str = ""
     kind: Literal["", "block", "folder"] = ""
+    # The node that has a shared folder, and a host's path without its symlinks.
+    node: str = ""
+    real_path: str = ""
     # A fork's mount of its parent's block volume, until its start has given it a copy.
     is_inherited: bool = False
 

@@ -11,6 +11,8 @@ from aenv_cli.server.errors import error_response
 
 # URLs below it are handed out by routes that did check the key, and each carries its own signature.
 SIGNED_PREFIX = "/signed/"
+# Below it each route checks the token of its volume.
+VOLUME_CONTENT_PREFIX = "/volumecontent/"
 # These bound the work that a request causes before anything is known of its sender.
 HEADERS_LIMIT = 512
 # The longest path that Linux takes fits, with each of its bytes escaped.
@@ -23,7 +25,7 @@ def same_secret(given: str, expected: str) -> bool:
 
 
 def needs_key(path: str) -> bool:
-    return path != "/health" and not path.startswith(SIGNED_PREFIX)
+    return path != "/health" and not path.startswith((SIGNED_PREFIX, VOLUME_CONTENT_PREFIX))
 
 
 def check_head(scope: Scope) -> None:

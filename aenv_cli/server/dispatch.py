@@ -23,6 +23,8 @@ class About(Enum):
     BUILD_CONTEXT = auto()
     UPLOAD_LINK = auto()
     NODE = auto()
+    # A folder volume's files, which one node has.
+    FOLDER = auto()
     # Several nodes each have a part of the answer.
     SURVEY = auto()
     ANYWHERE = auto()

@@ -22,8 +22,9 @@ class Volume(Record):
     labels: dict[str, str] = {}
     # Counts its changes and its claims, so that a change which rests on an older reading fails.
     revision: int = 0
-    # What opens a folder's content over HTTP.
+    # What opens a folder's content over HTTP, and the node that has it.
     token: str = ""
+    node: str = ""
 
     mode: VolumeMode = "exclusive"
     size_mb: int = 0

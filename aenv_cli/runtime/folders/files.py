@@ -36,6 +36,12 @@ def checked_name(name: bytes) -> bytes:
     return name
 
 
+def check_reserve(fd: int, reserve: int) -> None:
+    """Keep a folder volume from taking the last bytes of the disk, which the node needs to save sandboxes."""
+    if reserve and (disk := os.statvfs(fd)).f_blocks and disk.f_bavail * disk.f_frsize < reserve:
+        raise failure(errno.ENOSPC)
+
+
 def _is_device(mode: int) -> bool:
     return stat.S_ISCHR(mode) or stat.S_ISBLK(mode)
 

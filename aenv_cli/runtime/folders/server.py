@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from aenv_cli.runtime.folders import fuse
-from aenv_cli.runtime.folders.files import Folder, failure
-from aenv_cli.runtime.folders.fuse import Request
+from aenv_cli.runtime.folders.files import Folder, check_reserve, failure
+from aenv_cli.runtime.folders.fuse import Opcode, Request
 from aenv_cli.runtime.folders.handles import Handles
 from aenv_cli.runtime.folders.journal import read_journal
 from aenv_cli.runtime.folders.operations import CHANGES, QUESTIONS, Operation
 from aenv_cli.runtime.folders.shares import Share
 
 _MALFORMED = (struct.error, ValueError, OverflowError)
+_TAKE_SPACE = (Opcode.WRITE, Opcode.CREATE, Opcode.MKDIR, Opcode.MKNOD, Opcode.SYMLINK, Opcode.LINK)
 
 
 class FileServer:
@@ -49,6 +50,8 @@ class FileServer:
         if request.opcode in CHANGES and not share.is_writable:
             raise failure(errno.EROFS)
         with Folder(share.source) as folder:
+            if request.opcode in _TAKE_SPACE:
+                check_reserve(folder.top.fd, share.reserve)
             journal = self._journal[slot]
             return run(Operation(request, folder, self._handles, journal, is_writable=share.is_writable))
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from aenv_cli.config import Home
+from aenv_cli.config import Home, Settings
 from aenv_cli.errors import InvalidInput, Unsupported
 from aenv_cli.runtime.agent.errors import describe
 from aenv_cli.runtime.agent.folders import FolderMount
@@ -24,6 +24,8 @@ class Share:
     read_only: bool = False
     # The guest keeps the mount as it is, but the host refuses every change.
     sealed: bool = False
+    # How many bytes of its disk the guest must leave free.
+    reserve: int = 0
 
     @property
     def is_writable(self) -> bool:
@@ -52,14 +54,15 @@ class Share:
         return stat.S_ISREG(mode)
 
 
-def shares_of(home: Home, sandbox: Sandbox, *, sealed: bool = False) -> list[Share]:
+def shares_of(home: Home, settings: Settings, sandbox: Sandbox, *, sealed: bool = False) -> list[Share]:
     """They come from the sandbox's record, and never from a snapshot, which anybody may have written."""
     return [
         Share(
-            str(Path(one.host_path or home.folders / one.volume_id, one.sub_path)),
+            str(Path(one.real_path if one.host_path else home.folders / one.volume_id, one.sub_path)),
             one.path,
             one.read_only,
             sealed,
+            0 if one.host_path else settings.disk_reserve_mb << 20,
         )
         for one in sandbox.options.mounts
         if one.is_shared

@@ -87,7 +87,7 @@ class Grading:
                 baseline = await self._baseline(sandbox, manifest, seal, lease)
                 host = await self._supervisor.services()
                 # The sandbox could read what a grader left in a folder, such as the hidden files.
-                shares = shares_of(host.home, sandbox, sealed=True)
+                shares = shares_of(host.home, host.settings, sandbox, sealed=True)
                 async with self._memory.reserving():
                     instance = await stack.enter_async_context(
                         clone(host, manifest, hostname=sandbox.hostname, shares=shares)

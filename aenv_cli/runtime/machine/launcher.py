@@ -48,7 +48,7 @@ class Launcher:
     ) -> Instance:
         """`in_crowd` is for a fork's children, which come all at once and must share their memory."""
         hostname, egress = sandbox.hostname, sandbox.options.egress_in_force
-        shares = shares_of(host.home, sandbox)
+        shares = shares_of(host.home, host.settings, sandbox)
         launch = partial(
             Instance.launch,
             host,

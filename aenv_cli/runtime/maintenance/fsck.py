@@ -20,6 +20,7 @@ from aenv_cli.runtime.catalog.audit import audit
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.storage import open_chain
 from aenv_cli.runtime.tasks import in_thread, step
+from aenv_cli.runtime.volumes import FolderVolumes
 
 # An unreachable layer may well be whole: its store did not answer, or refused us.
 Outcome = Literal["repaired", "lost", "unreachable"]
@@ -42,8 +43,9 @@ class Report(Record):
 
 
 class Fsck:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, folders: FolderVolumes) -> None:
         self._core = core
+        self._folders = folders
 
     async def run(self, *, deep: bool = False) -> Report:
         """`deep` reads every byte, and compares each local layer with its checksum and its stored copy."""
@@ -53,6 +55,10 @@ class Fsck:
             found = await asyncio.to_thread(audit, self._core.home.catalog)
             problems = [Problem(outcome="lost", subject="catalog", detail=fault) for fault in found.faults]
             problems += await _LayerCheck(self._core, deep).run(found.layers)
+            problems += [
+                Problem(outcome="lost", subject=f"volume {volume.label}", detail="its folder is missing")
+                for volume in await self._folders.missing()
+            ]
         return Report(snapshots=found.snapshots, layers=len(found.layers), problems=tuple(problems))
 
 

@@ -9,6 +9,7 @@ from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.maintenance.eviction import Eviction
 from aenv_cli.runtime.records import STATES
 from aenv_cli.runtime.snapshot.compaction import Compactor
+from aenv_cli.runtime.volumes import FolderVolumes
 
 # A layer that several kinds need counts for the first of them.
 _KINDS = {
@@ -27,7 +28,8 @@ class Usage:
 
 
 class DiskUsage:
-    def __init__(self, core: Core, compactor: Compactor, eviction: Eviction) -> None:
+    def __init__(self, core: Core, compactor: Compactor, eviction: Eviction, folders: FolderVolumes) -> None:
+        self._folders = folders
         self._core = core
         self._catalog = core.catalog
         self._layers = core.layers
@@ -53,11 +55,13 @@ class DiskUsage:
             remote = sum(not self._layers.is_local(layer) for layer in kinds_of if kinds_of[layer])
             return [*rows, Usage("cache of remote layers", remote, bytes_on_disk(self._core.home.cache))]
 
-        return await asyncio.to_thread(measure)
+        folders = Usage("folder volumes", *await self._folders.usage())
+        return [*await asyncio.to_thread(measure), *([folders] if folders.count or folders.bytes else [])]
 
     async def collect(self, *, cached_too: bool = False) -> int:
         """Free what nothing refers to, and return the bytes. `cached_too` adds what can be made again."""
         before = sum(row.bytes for row in await self.usage())
+        await self._folders.collect()
         await self._core.launcher.clear()
         await asyncio.sleep(0)  # Their leases report on the next turn of the loop.
         table = self._catalog.snapshots

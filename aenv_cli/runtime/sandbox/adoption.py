@@ -78,7 +78,7 @@ class Adoption:
         names = [name for name in disk_names(record.name, len(base.drives)) if name in attached]
         process = VmProcess.find(record.pid, record.started)
         if process and names:
-            shares = shares_of(host.home, sandbox)
+            shares = shares_of(host.home, host.settings, sandbox)
             return await Instance.adopt(host, base, record, process, hostname=sandbox.hostname, shares=shares)
         if names:
             failure = await host.storage.last_failure([*names, memory_name(record.name)])

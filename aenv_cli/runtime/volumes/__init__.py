@@ -6,6 +6,7 @@ from aenv_cli.runtime.volumes.claims import Claims
 from aenv_cli.runtime.volumes.contents import Contents
 from aenv_cli.runtime.volumes.directory import Directory, LocalDirectory
 from aenv_cli.runtime.volumes.expiry import CopyExpiry
+from aenv_cli.runtime.volumes.folders import FolderVolumes
 from aenv_cli.runtime.volumes.service import VolumeRecipe, Volumes
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Contents",
     "CopyExpiry",
     "Directory",
+    "FolderVolumes",
     "LocalDirectory",
     "Volume",
     "VolumeKind",

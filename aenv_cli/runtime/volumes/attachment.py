@@ -24,7 +24,7 @@ from aenv_cli.runtime.templates import DRIVE_LIMIT, Templates
 from aenv_cli.runtime.volumes.claims import Claims, is_holding
 from aenv_cli.runtime.volumes.contents import Contents
 from aenv_cli.runtime.volumes.directory import Directory
-from aenv_cli.runtime.volumes.paths import checked
+from aenv_cli.runtime.volumes.paths import check_nesting, checked
 from aenv_cli.runtime.volumes.service import Volumes
 
 log = logging.getLogger(__name__)
@@ -106,6 +106,8 @@ class Attachments:
     async def _claiming(self, sandbox: Sandbox, snapshot: Snapshot) -> AsyncIterator[_Start]:
         """If the block fails, the claims that the sandbox's record does not have are withdrawn."""
         mounts = [await self._resolved(mount) for mount in checked(sandbox.options.mounts)]
+        mounts = [await self._volumes.folders.located(one) if one.is_shared else one for one in mounts]
+        check_nesting(mounts)
         _check_drives(mounts, snapshot.manifest)
         with ExitStack() as stack:
             stack.enter_context(self._claims.launching(sandbox.id))

@@ -27,6 +27,18 @@ def checked(mounts: Sequence[Mount]) -> list[Mount]:
     return mounts
 
 
+def check_nesting(mounts: Sequence[Mount]) -> None:
+    """A block volume within a shared folder is mounted last, and would cover another folder within it."""
+    shared = [mount.path for mount in mounts if mount.is_shared]
+    for block in (mount.path for mount in mounts if mount.kind == "block"):
+        inner = next((path for path in shared if path.startswith(f"{block}/")), None)
+        if inner and any(block.startswith(f"{path}/") for path in shared):
+            raise InvalidInput(
+                f"cannot share a folder at {inner}: the block volume at {block} lies in another one",
+                hint="mount one of the three elsewhere",
+            )
+
+
 def _is_plain(text: str) -> bool:
     fits = len(text.encode(errors="replace")) <= _PATH_BYTES
     return fits and "\0" not in text and ".." not in text.split("/")

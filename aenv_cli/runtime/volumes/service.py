@@ -23,6 +23,7 @@ from aenv_cli.runtime.tasks import step
 from aenv_cli.runtime.volumes.claims import Claims
 from aenv_cli.runtime.volumes.contents import Contents
 from aenv_cli.runtime.volumes.directory import Directory, name_taken, no_volume
+from aenv_cli.runtime.volumes.folders import FolderVolumes
 from aenv_cli.runtime.volumes.sources import Sources
 
 DEFAULT_SIZE_MB = 65536
@@ -74,7 +75,9 @@ class Volumes:
         self._pushes = pushes
         self._sources = Sources(core)
         self.answer = claims.answer
+        self.folders = FolderVolumes(core, directory)
         self.on_remove = Observers[[Volume]]()
+        self.on_remove.add(self.folders.discard)
 
     async def look_up(self, reference: str) -> Volume | None:
         found = await self._directory.named(qualified(reference)) or await self._directory.get(reference)
@@ -107,8 +110,7 @@ class Volumes:
         return volume
 
     async def create_folder(self, name: str, *, labels: Mapping[str, str] | None = None) -> Volume:
-        volume = (await self._new(name, "folder", labels)).but(token=new_token())
-        await self._directory.add(volume)
+        volume = await self.folders.add((await self._new(name, "folder", labels)).but(token=new_token()))
         await self._snapshots.flush()
         return volume
 

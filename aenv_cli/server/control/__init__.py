@@ -13,6 +13,7 @@ from aenv_cli.server.control import (
     templates,
     templates_builds,
     unsupported,
+    volume_content,
     volumes,
 )
 
@@ -31,6 +32,7 @@ routers = [
         templates,
         nodes,
         volumes,
+        volume_content,
         unsupported,
     )
 ]

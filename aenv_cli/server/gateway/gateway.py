@@ -119,6 +119,10 @@ class Gateway:
             pin, here = context_pin(subject.references[0]), cluster.lease.member
             member = await cluster.routing.pin(pin, here, BUILD_PIN_SECONDS) if not is_local(scope) else None
             await self._to(member, subject, scope, receive, send)
+        elif about is About.FOLDER:
+            async with self._keyless_reads:
+                node = await self._node.volumes.folders.node_of(subject.references[0])
+            await self._to(await cluster.living_node(node) if node else None, subject, scope, receive, send)
         elif about is About.NODE:
             await self._to(await cluster.living_node(subject.references[0]), subject, scope, receive, send)
         else:
