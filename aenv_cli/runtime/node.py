@@ -60,6 +60,7 @@ from aenv_cli.runtime.templates import Shape, Templates
 from aenv_cli.runtime.volumes import (
     Attachments,
     Claims,
+    ContainerVolumes,
     Contents,
     CopyExpiry,
     Directory,
@@ -112,6 +113,8 @@ class Node:
         contents = Contents(core, volume_directory)
         claims = Claims(core, volume_directory, contents, stopper.end_machine)
         self.volumes = Volumes(core, volume_directory, contents, claims, self.pushes)
+        self.container_volumes = ContainerVolumes(self.volumes)
+        supervisor.before_removal.append(self.container_volumes.follow_removal)
         attachments = Attachments(core, volume_directory, contents, claims, self.volumes, self.templates)
         starter = Starter(
             records,

@@ -125,6 +125,8 @@ class Mount(Record):
     sub_path: str = ""
     # Whether an empty volume first gets what the image has at that path.
     seed: bool = False
+    # Whether the volume was made for this container, and may go with it.
+    is_anonymous: bool = False
     # What the node has found the volume to be.
     volume_id: str = ""
     kind: Literal["", "block", "folder"] = ""

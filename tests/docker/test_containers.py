@@ -85,7 +85,7 @@ def test_docker_run_gives_the_output_and_the_status_and_leaves_nothing(docker, e
     ("words", "status", "said"),
     [
         (["tiny", "absent"], 127, "executable file not found"),
-        (["-v", "/tmp:/x", "tiny"], 125, "--volume"),
+        (["--device", "/dev/null", "tiny"], 125, "--device"),
         pytest.param(["tiny", "/absent"], 127, "no such file", marks=pytest.mark.long),
         pytest.param(["tiny", "/etc/passwd"], 126, '": permission denied', marks=pytest.mark.long),
         pytest.param(["-u", "absent", "tiny"], 125, "unable to find user absent", marks=pytest.mark.long),

@@ -28,6 +28,8 @@ class Volume(Record):
 
     mode: VolumeMode = "exclusive"
     size_mb: int = 0
+    # Whether it was made empty, and no machine has had it since.
+    is_blank: bool = False
     # The image, the URL or the volume that it began as.
     source: str = ""
     # The ID of the volume that its line of copies began with.

@@ -124,6 +124,10 @@ class Attachments:
                 raise
 
     async def _resolved(self, mount: Mount) -> Mount:
+        # A second container may have made a folder of it since this one was created.
+        known = await self._directory.get(mount.volume_id) if mount.kind == "block" else None
+        if known and known.kind == "folder":
+            return _of(known, mount)
         if mount.volume_id or not mount.volume:
             return mount
         volume = await self._volumes.keep(mount.volume)

@@ -81,7 +81,8 @@ class Claims:
             if not claim.read_only:
                 await self._check_no_readers(volume, claim.sandbox_id)
             is_new_writer = not (claim.read_only or volume.writer)
-            changes = {"writer": claim.sandbox_id, "lease": new_id()} if is_new_writer else {}
+            changes: dict[str, object] = {"is_blank": False} if volume.is_blank else {}
+            changes |= {"writer": claim.sandbox_id, "lease": new_id()} if is_new_writer else {}
             if acquired := await self._try(volume, claim, **changes):
                 return acquired
 

@@ -15,7 +15,7 @@ from aenv_cli.runtime.catalog.volumes import Volume
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.folders.content import DIRECTORY_MODE, Attributes, Content, Item
 from aenv_cli.runtime.folders.files import check_reserve
-from aenv_cli.runtime.records import Mount, new_id
+from aenv_cli.runtime.records import Mount, new_id, new_token
 from aenv_cli.runtime.tasks import in_background, in_thread, step
 from aenv_cli.runtime.volumes.directory import Directory
 
@@ -43,16 +43,27 @@ class FolderVolumes:
     async def add(self, volume: Volume) -> Volume:
         """The directory comes first, so a record without one always means a loss."""
         with self._using(volume.id) as path, step(f"create volume {volume.name}"):
-            self._root.mkdir(mode=0o700, exist_ok=True)
-            path.mkdir()
+            await self._make(path)
             try:
-                path.chmod(DIRECTORY_MODE)
-                await asyncio.to_thread(sync_path, self._root)
                 await self._directory.add(volume := volume.but(node=self._node_id))
             except Conflict:
                 path.rmdir()
                 raise
         return volume
+
+    async def convert(self, blank: Volume) -> Volume | None:
+        """Make a folder of a block volume that holds nothing. Return None if that has changed meanwhile."""
+        unset = {"is_blank": False, "snapshot_id": "", "size_mb": 0}
+        folder = blank.but(kind="folder", token=new_token(), node=self._node_id, **unset)
+        with step(f"share volume {blank.name}"):
+            await self._make(self._root / blank.id)
+        return folder if await self._directory.replace(blank, folder) else None
+
+    async def _make(self, path: Path) -> None:
+        self._root.mkdir(mode=0o700, exist_ok=True)
+        path.mkdir(exist_ok=True)
+        path.chmod(DIRECTORY_MODE)
+        await asyncio.to_thread(sync_path, self._root)
 
     def discard(self, volume: Volume) -> None:
         """Learn that a volume has been removed."""

@@ -142,6 +142,7 @@ class Volumes:
                 disk = await self._sources.empty(size, lease)
             disk, size = await self._sized(disk, recipe, lease)
             facts = {"mode": recipe.mode, "size_mb": size >> 20, "source": recipe.from_volume or recipe.image}
+            facts["is_blank"] = recipe == VolumeRecipe()
             return await self._contents.add(volume.but(origin=origin, lease=new_id(), **facts), disk)
 
     async def _sized(self, disk: LayerChain, recipe: VolumeRecipe, lease: Lease) -> tuple[LayerChain, int]:

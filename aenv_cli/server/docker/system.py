@@ -79,7 +79,7 @@ async def info(node: NodeDep) -> Response:
             "CgroupVersion": "2",
             "DefaultRuntime": "aenv",
             "Runtimes": {"aenv": {}},
-            "Plugins": {"Volume": [], "Network": ["bridge", "null"], "Log": ["json-file"]},
+            "Plugins": {"Volume": ["local"], "Network": ["bridge", "null"], "Log": ["json-file"]},
             "Swarm": {"LocalNodeState": "inactive"},
             "SecurityOptions": [],
             "Labels": [],

@@ -9,17 +9,17 @@ from fastapi import Query, Request, Response
 from pydantic import Field, Json
 from pydantic.alias_generators import to_camel
 
-from aenv_cli.errors import AenvError, Forbidden, InvalidInput, NotFound
+from aenv_cli.errors import AenvError, InvalidInput, NotFound
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.progress import Progress
 from aenv_cli.runtime.node import Node
-from aenv_cli.runtime.projects import require
 from aenv_cli.runtime.records import Mount
 from aenv_cli.runtime.tasks import start_task
 from aenv_cli.runtime.volumes import Volume, VolumeKind, VolumeMode, VolumeRecipe
-from aenv_cli.server.context import NodeDep, access_for, is_local
+from aenv_cli.server.context import NodeDep, access_for
 from aenv_cli.server.control.volumes import VolumeDetail, detail_of
 from aenv_cli.server.dispatch import USES_SNAPSHOTS
+from aenv_cli.server.host_paths import check_host_path
 from aenv_cli.server.native.routing import Body, native_router, suggesting
 from aenv_cli.server.native.streams import Stream, Streamed, with_progress
 from aenv_cli.server.views import Text
@@ -75,11 +75,7 @@ async def checked_mounts(node: Node, request: Request, asked: list[NewMount]) ->
     """A mistake shows before a pull that may take minutes."""
     for mount in asked:
         if mount.host_path:
-            if not is_local(request.scope):
-                raise Forbidden(
-                    f"a remote caller cannot mount {mount.host_path}", hint="put the files into a volume"
-                )
-            require("host-paths", f"mount {mount.host_path}")
+            check_host_path(request, mount.host_path)
         elif mount.volume:
             await _find(node, mount.volume)
     return tuple(Mount(**mount.model_dump()) for mount in asked)

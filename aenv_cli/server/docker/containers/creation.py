@@ -13,9 +13,11 @@ from aenv_cli.server.context import NodeDep, access_for
 from aenv_cli.server.docker.containers import options
 from aenv_cli.server.docker.containers.guest_options import guest_settings
 from aenv_cli.server.docker.containers.merging import main_spec, merged, variables
+from aenv_cli.server.docker.containers.mount_options import asked_mounts
+from aenv_cli.server.docker.containers.mounts import mounting
 from aenv_cli.server.docker.containers.networking import CLOSED, NONE, known_hosts, placement_for
 from aenv_cli.server.docker.containers.ports import to_publish
-from aenv_cli.server.docker.containers.request import Config, Create
+from aenv_cli.server.docker.containers.request import Config, Create, HostConfig
 from aenv_cli.server.docker.containers.stored import Stored
 from aenv_cli.server.docker.images.views import config_of
 from aenv_cli.server.docker.routing import NEW_CONTAINER, docker_router
@@ -61,10 +63,9 @@ async def create(
     architecture = parse_platform(platform)
     if not body.image:
         raise InvalidInput("config cannot be empty in order to create a container")
-    placement = await placement_for(node, body)
+    placement, asked = await placement_for(node, body), asked_mounts(host)
     image = await node.images.to_run(body.image, access_for(request), architecture)
-    image_config = config_of(image.config)
-    config = merged(body, Config.model_validate(image_config))
+    config = merged(body, Config.model_validate(config_of(image.config)))
 
     warnings, ports = [], to_publish(host, config.exposed_ports)
     if ports and placement.closed_by:
@@ -81,17 +82,23 @@ async def create(
     if placement.closed_by == NONE.name:  # Otherwise a snapshot's own rules hold.
         chosen = chosen.model_copy(update={"egress": CLOSED})
     stored = Stored(
-        config=_as_shown(config) | {"Volumes": image_config.get("Volumes")},
-        host_config=host.model_dump(mode="json", by_alias=True),
+        config=_as_shown(config),
+        host_config=host.model_dump(mode="json", by_alias=True) | _mounts_as_given(host),
     )
-    async with node.networks.joining(placement.joins) as memberships:
-        guest = guest_settings(config, host, known_hosts(node, name, memberships, placement.links))
-        spec = main_spec(config, host).model_copy(update={"guest": guest, "extra": stored.as_extra()})
-        chosen = chosen.model_copy(update={"networks": memberships})
-        with taking_name(name):
-            node.sandboxes.check_name(name)  # Before a boot in another size.
-            snapshot = await node.containers.sized(image.snapshot, spec)
+    spec = main_spec(config, host)
+    with taking_name(name):
+        node.sandboxes.check_name(name)  # Before a boot in another size.
+        snapshot = await node.containers.sized(image.snapshot, spec)
+        async with (
+            node.networks.joining(placement.joins) as memberships,
+            mounting(node, request, body, asked, image.config.volumes) as mounted,
+        ):
+            hosts = known_hosts(node, name, memberships, placement.links)
+            guest = guest_settings(config, host.model_copy(update={"tmpfs": mounted.tmpfs}), hosts)
+            spec = spec.model_copy(update={"guest": guest, "extra": stored.as_extra()})
+            chosen = chosen.model_copy(update={"networks": memberships, "mounts": mounted.mounts})
             container = await node.containers.create(snapshot, chosen, spec, template=image.snapshot)
+    warnings += mounted.warnings
     return json_response({"Id": long_id(container.id), "Warnings": [*warnings, *container.warnings]}, 201)
 
 
@@ -103,4 +110,9 @@ def _as_shown(config: Config) -> dict[str, object]:
     for key in ("ExposedPorts", "StopSignal", "StopTimeout", "Shell", "NetworkDisabled"):
         if not shown[key] and (key, shown[key]) != ("StopTimeout", 0):
             del shown[key]
-    return shown | {"Cmd": config.cmd or None}
+    return shown | {"Cmd": config.cmd or None, "Volumes": config.volumes or None}
+
+
+def _mounts_as_given(host: HostConfig) -> dict[str, object]:
+    given = host.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    return {key: given.get(key) for key in ("Binds", "Mounts", "VolumesFrom")}

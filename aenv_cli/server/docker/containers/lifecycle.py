@@ -139,7 +139,9 @@ async def wait(
 
 @router.delete("/containers/{container}")
 @by_container(Does.REMOVE_SANDBOX)
-async def remove(container: ContainerDep, node: NodeDep, force: Flag = False, link: Flag = False) -> Response:
+async def remove(
+    container: ContainerDep, node: NodeDep, force: Flag = False, link: Flag = False, v: Flag = False
+) -> Response:
     if link:
         raise refusal("rm --link", "a link lasts as long as its container")
     if force:
@@ -149,4 +151,6 @@ async def remove(container: ContainerDep, node: NodeDep, force: Flag = False, li
         if container.status == "paused":
             cause = "container is paused and must be unpaused first"
         raise Conflict(f'cannot remove container "/{container_name(container)}": {cause}')
+    if v:
+        await node.container_volumes.remove_anonymous(container)
     return _done()

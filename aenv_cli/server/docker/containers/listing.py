@@ -73,7 +73,9 @@ def _test(node: Node, containers: list[Sandbox], name: str, value: str) -> Test:
         case "is-task" if value in ("true", "false"):
             return lambda _: value == "false"
         case "volume":
-            return lambda _: False
+            return lambda one: any(
+                value in (mount.volume, mount.host_path, mount.path) for mount in one.options.mounts
+            )
     raise InvalidInput(f"invalid filter '{name}={value}'")
 
 

@@ -39,6 +39,7 @@ def merged(asked: Config, image: Config) -> Config:
         "working_dir": asked.working_dir or image.working_dir,
         "labels": image.labels | asked.labels,
         "exposed_ports": {port: {} for port in image.exposed_ports | asked.exposed_ports},
+        "volumes": {path: {} for path in image.volumes | asked.volumes},
         "stop_signal": asked.stop_signal or image.stop_signal,
         "shell": asked.shell or image.shell,
         "healthcheck": _merged_health(asked.healthcheck, image.healthcheck),

@@ -159,7 +159,7 @@ async def connect(node: Node, container: Sandbox, network: PrivateNetwork, endpo
         raise options.refusal(
             "the network bridge beside another", "any network that is not internal leads out"
         )
-    if former is not None:
+    if former is not None and not network.internal:
         await node.sandboxes.set_egress(container.id, EgressRules.model_validate(former))
         await node.sandboxes.set_options(container.id, extra=extra)
 
@@ -172,7 +172,8 @@ async def disconnect(node: Node, container: Sandbox, network: PrivateNetwork) ->
         raise Conflict(f"container {long_id(container.id)} is not connected to network {network.name}")
     if len(networks) == 1:
         former = {_FORMER_EGRESS: container.options.egress.model_dump(mode="json")}
-        await node.sandboxes.set_egress(container.id, CLOSED)
+        if not container.options.is_internal:
+            await node.sandboxes.set_egress(container.id, CLOSED)
         await node.sandboxes.set_options(container.id, extra=former | container.options.extra)
     if network != BRIDGE:
         await node.networks.disconnect(container.id, network.id)

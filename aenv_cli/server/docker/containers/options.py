@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 
 from aenv_cli.errors import InvalidInput
 
-_NO_VOLUMES = "volumes and bind mounts are not supported; `docker cp` copies files in and out"
 _OWN_KERNEL = "a container has a kernel of its own, and shares nothing with the host or another container"
 _USE_CPUS = "--cpus limits the CPU"
 _NO_IO_LIMITS = "the disk's speed cannot be limited"
@@ -69,9 +68,9 @@ CONFIG = {
     "Healthcheck": honoured("--health-cmd"),
     "Shell": honoured(),
     "NetworkDisabled": honoured(),
+    "Volumes": honoured("--volume"),
     "ArgsEscaped": meaningless(),
     "OnBuild": meaningless(),
-    "Volumes": refused("--volume", _NO_VOLUMES),
     "MacAddress": refused("--mac-address", "every container has the same one"),
     # docker-py sends it here.
     "Runtime": _RUNTIME,
@@ -101,6 +100,9 @@ HOST_CONFIG = {
     "PidsLimit": honoured("--pids-limit"),
     "Ulimits": honoured("--ulimit"),
     "ShmSize": honoured("--shm-size"),
+    "Binds": honoured("--volume"),
+    "Mounts": honoured("--mount"),
+    "VolumesFrom": honoured("--volumes-from"),
     "Tmpfs": honoured("--tmpfs"),
     "Sysctls": honoured("--sysctl"),
     "GroupAdd": honoured("--group-add"),
@@ -112,10 +114,7 @@ HOST_CONFIG = {
     "CgroupnsMode": meaningless("--cgroupns"),
     "UsernsMode": meaningless("--userns"),
     "MemorySwappiness": meaningless("--memory-swappiness"),
-    "Binds": refused("--volume", _NO_VOLUMES),
-    "Mounts": refused("--mount", _NO_VOLUMES),
-    "VolumesFrom": refused("--volumes-from", _NO_VOLUMES),
-    "VolumeDriver": refused("--volume-driver", _NO_VOLUMES),
+    "VolumeDriver": refused("--volume-driver", "the one driver is local", unless=("local",)),
     "ReadonlyRootfs": refused("--read-only", "a container's writes stay on its own disk"),
     "ReadonlyPaths": refused("", _OWN_KERNEL),
     "MaskedPaths": refused("", _OWN_KERNEL),

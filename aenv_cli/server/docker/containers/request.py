@@ -56,6 +56,7 @@ class Config(Body):
     healthcheck: Healthcheck | None = None
     shell: Words = []
     network_disabled: bool = False
+    volumes: dict[Text, object] = {}
 
 
 class Binding(Body):
@@ -67,6 +68,38 @@ class Ulimit(Body):
     name: Text
     soft: Int64 = 0
     hard: Int64 = 0
+
+
+class Driver(Body):
+    name: Text = ""
+    options: dict[Text, Text] = {}
+
+
+class BindOptions(Body):
+    create_mountpoint: bool = False
+
+
+class VolumeOptions(Body):
+    no_copy: bool = False
+    labels: dict[Text, Text] = {}
+    subpath: Text = ""
+    driver_config: Driver = Driver()
+
+
+class TmpfsOptions(Body):
+    size_bytes: Size = 0
+    mode: Size = 0
+    options: list[list[Text]] = []
+
+
+class MountSpec(Body):
+    type: Literal["bind", "volume", "tmpfs"]
+    source: Text = ""
+    target: Text
+    read_only: bool = False
+    bind_options: BindOptions = BindOptions()
+    volume_options: VolumeOptions = VolumeOptions()
+    tmpfs_options: TmpfsOptions = TmpfsOptions()
 
 
 class RestartPolicy(Body):
@@ -95,6 +128,9 @@ class HostConfig(Body):
     pids_limit: Int64 | None = None
     ulimits: list[Ulimit] = []
     shm_size: Size = 0
+    binds: list[Text] = []
+    mounts: list[MountSpec] = []
+    volumes_from: list[Text] = []
     tmpfs: dict[Text, Text] = {}
     sysctls: dict[Text, Text] = {}
     group_add: list[Text] = []

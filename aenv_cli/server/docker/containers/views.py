@@ -6,6 +6,7 @@ from typing import Any
 from aenv_cli.runtime.images import image_id
 from aenv_cli.runtime.records import Health, Sandbox, long_id, now
 from aenv_cli.server.docker.containers.lookup import container_name, is_up
+from aenv_cli.server.docker.containers.mounts import mounts_of
 from aenv_cli.server.docker.containers.networking import endpoints_of, networks_of
 from aenv_cli.server.docker.containers.ports import port_list, port_map
 from aenv_cli.server.docker.containers.stored import Stored, config_of_container, labels_of, main_of
@@ -81,7 +82,7 @@ def summary(container: Sandbox) -> Json:
         "Status": _status_line(container),
         "HostConfig": {"NetworkMode": next(iter(networks_of(container)))},
         "NetworkSettings": {"Networks": endpoints_of(container)},
-        "Mounts": [],
+        "Mounts": mounts_of(container),
     }
 
 
@@ -115,7 +116,7 @@ def details(container: Sandbox) -> Json:
         "ExecIDs": None,
         "Config": config,
         "HostConfig": host_config,
-        "Mounts": [],
+        "Mounts": mounts_of(container),
         "NetworkSettings": {
             "Ports": port_map(container, config.get("ExposedPorts", ())),
             "Networks": endpoints_of(container),
