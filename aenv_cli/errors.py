@@ -6,7 +6,7 @@ from aenv_cli.causes import BLAME, Blame
 
 _CALLERS = {
     *("invalid_input", "limit_exceeded", "unauthorized", "forbidden"),
-    *("not_found", "conflict", "incompatible", "unsupported"),
+    *("not_found", "conflict", "incompatible", "unsupported", "quota_exceeded"),
 }
 
 
@@ -46,6 +46,12 @@ class LimitExceeded(AenvError):
     """The input passes a stated limit, which the message names."""
 
     code, status = "limit_exceeded", 413
+
+
+class QuotaExceeded(AenvError):
+    """A project runs or stores as much as the operator allows it."""
+
+    code, status = "quota_exceeded", 429
 
 
 class Unauthorized(AenvError):

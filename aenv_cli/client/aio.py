@@ -20,6 +20,7 @@ from aenv_cli.client.models import LogLine, SandboxInfo
 from aenv_cli.client.networks import Networks
 from aenv_cli.client.nodes import Nodes
 from aenv_cli.client.process import Process
+from aenv_cli.client.projects import Keys, Projects
 from aenv_cli.client.results import Output
 from aenv_cli.client.sandbox import Sandbox, Sandboxes
 from aenv_cli.client.sessions import Session
@@ -259,6 +260,21 @@ class AsyncBuilds(_Twin[Builds]):
     cancel = _awaitable(Builds.cancel)
 
 
+class AsyncKeys(_Twin[Keys]):
+    create = _awaitable(Keys.create)
+    list = _awaitable(Keys.list)
+    remove = _awaitable(Keys.remove)
+
+
+class AsyncProjects(_Twin[Projects]):
+    list = _awaitable(Projects.list)
+    set = _awaitable(Projects.set)
+    remove = _awaitable(Projects.remove)
+    share = _awaitable(Projects.share)
+    unshare = _awaitable(Projects.unshare)
+    shared = _awaitable(Projects.shared)
+
+
 class AsyncNodes(_Twin[Nodes]):
     list = _awaitable(Nodes.list)
     drain = _awaitable(Nodes.drain)
@@ -376,6 +392,8 @@ class AsyncClient(_Twin[Client]):
         self.connection = self.blocking.connection
         self.nodes = AsyncNodes(self.blocking.nodes)
         self.builds = AsyncBuilds(self.blocking.builds)
+        self.keys = AsyncKeys(self.blocking.keys)
+        self.projects = AsyncProjects(self.blocking.projects)
 
     @property
     def volumes(self) -> AsyncVolumes:

@@ -35,6 +35,9 @@ if TYPE_CHECKING:
     from aenv_cli.client.networks import Networks
     from aenv_cli.client.volumes import Mounts, Volumes
 
+if TYPE_CHECKING:
+    from aenv_cli.client.projects import Keys, Projects
+
 
 class Client:
     """Talks to `url`, else to the server of AENV_URL or `aenv auth`, else to the home's own node.
@@ -67,6 +70,18 @@ class Client:
         from aenv_cli.client.networks import Networks
 
         return Networks(self.connection)
+
+    @property
+    def keys(self) -> "Keys":
+        from aenv_cli.client.projects import Keys
+
+        return Keys(self.connection)
+
+    @property
+    def projects(self) -> "Projects":
+        from aenv_cli.client.projects import Projects
+
+        return Projects(self.connection)
 
     def __enter__(self) -> Self:
         return self

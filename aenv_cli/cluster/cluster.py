@@ -27,11 +27,12 @@ from aenv_cli.cluster.scheduling.migration import Migrations
 from aenv_cli.cluster.scheduling.placement import Load, Placement
 from aenv_cli.cluster.scheduling.reconciliation import Reconciler
 from aenv_cli.cluster.scheduling.routing import Routing
-from aenv_cli.cluster.schema import NODES, NODES_CHANGED, ClusterConfig, Member
+from aenv_cli.cluster.schema import LAYOUT_WITH_PROJECTS, NODES, NODES_CHANGED, ClusterConfig, Member
 from aenv_cli.cluster.store.collection import collect
 from aenv_cli.cluster.store.roots import Roots
 from aenv_cli.cluster.store.snapshots import SharedSnapshots
 from aenv_cli.cluster.swarm import Relay, RosterFeed
+from aenv_cli.cluster.tenancy import EtcdProjectStore
 from aenv_cli.errors import AenvError, Conflict
 from aenv_cli.registry.manifest import Record
 from aenv_cli.runtime.core import Core
@@ -75,7 +76,8 @@ class Cluster:
         self.removals = removals = Removals(core, members, peers)
 
         coordinator = EtcdCoordinator(lease.member, fence, admission, forks, shared, sync, index, removals)
-        self.node = Node(core, coordinator)
+        self.projects = EtcdProjectStore(etcd, lease, members, peers, sync)
+        self.node = Node(core, coordinator, project_store=self.projects)
 
         sandboxes = self.node.sandboxes
         self.migrations = Migrations(
@@ -107,6 +109,7 @@ class Cluster:
                 platform=platform,
                 other_platforms=tuple(other_platforms),
                 lease_seconds=settings.lease_seconds,
+                layout=LAYOUT_WITH_PROJECTS,
                 cordoned=bool(core.catalog.get_meta(_CORDONED)),
             )
             config, home = await found_or_join(etcd, core.home, settings), core.home.root.stat()
@@ -121,6 +124,7 @@ class Cluster:
 
         for part in (self.peers, self._roster, self.sync, self.shared, self._failover, self._reconciler):
             stack.push_async_callback(part.close)
+        stack.push_async_callback(self.projects.close)
         await self.lease.join()
         stack.push_async_callback(self._leave)
         keep(self.lease.keep(), "keep the node's lease")
@@ -140,6 +144,7 @@ class Cluster:
         yield "review the node's sandboxes", lease / BEATS_PER_LEASE / 4, self._reconcile
         yield "look at the other nodes", lease / BEATS_PER_LEASE, self._look_around
         yield "keep the storage process's roster", lease / BEATS_PER_LEASE, self._roster.refresh
+        yield "read the cluster's keys", lease / BEATS_PER_LEASE, self.projects.follow
         yield "read the cluster's templates", 2 * lease, self.shared.refresh
         yield "delete unused roots", lease, self._sweep
         grace = self._core.settings.store_grace_hours * 3600

@@ -13,6 +13,7 @@ import httpx
 from aenv_cli.cluster.schema import Member
 from aenv_cli.errors import AenvError, Busy, error_class
 from aenv_cli.registry.manifest import Record
+from aenv_cli.runtime.projects import current_caller
 
 R = TypeVar("R", bound=Record)
 
@@ -101,8 +102,14 @@ class Peers:
             )
         client, limit = self._clients[key], asyncio.timeout(seconds)
         self._waiting[member.id].add(limit)
+        # A part of an answer for a project is that project's to see. A call is the node's own.
+        key_digest = "" if target.startswith(PEER_PATH) else current_caller().key
+        headers = {PEER_HEADER: f"{credential(self.secret, member.id)} {key_digest}"} if key_digest else {}
         try:
-            async with limit, client.stream(method, member.url + target, content=body) as response:
+            async with (
+                limit,
+                client.stream(method, member.url + target, content=body, headers=headers) as response,
+            ):
                 if not response.is_success:
                     raise Failure.model_validate_json(await response.aread()).error
                 yield response

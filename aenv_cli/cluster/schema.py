@@ -14,6 +14,8 @@ from aenv_cli.runtime.records import Sandbox, SnapshotKind
 R = TypeVar("R", bound=Record)
 
 LAYOUT_VERSION = 1
+# A cluster gets it with its first project, which keeps nodes of older releases from joining.
+LAYOUT_WITH_PROJECTS = 2
 
 CONFIG = "cluster"
 NODES, ALIVE, NODES_CHANGED = "nodes/", "alive/", "nodes-changed"
@@ -21,6 +23,9 @@ SANDBOXES, OWNED, SANDBOX_NAMES = "sandboxes/", "owned/", "sandbox-names/"
 # etcd sorts a whole range to read it backwards, so each direction has an index of its own.
 OLDEST, NEWEST = "oldest/", "newest/"
 LIBRARY, LIBRARY_CHANGED, LIBRARY_SHRANK = "library/", "library-changed", "library-shrank"
+PROJECTS = "projects"
+# Below a project's prefix, beside its own `sandboxes/`, `oldest/` and `newest/`.
+LIVE, STARTING, ADMITTED = "live/", "starting/", "admitted"
 LOCKS, PINS = "locks/", "pins/"
 
 
@@ -42,6 +47,8 @@ class Member(Record):
     platform: Platform
     lease_seconds: int
     cordoned: bool = False
+    # The newest that it reads.
+    layout: int = LAYOUT_VERSION
     other_platforms: tuple[Platform, ...] = ()
 
     def platform_for(self, architecture: Architecture) -> Platform | None:
@@ -55,6 +62,7 @@ class Stored(Record):
     id: str
     root: str
     kind: SnapshotKind = "internal"
+    project: str = ""
     sandbox_id: str = ""
     source: str = ""
     size: int = 0
@@ -102,6 +110,11 @@ def parse(model: type[R], item: Item) -> R:
             f"cannot read {item.key} in etcd: {error.errors()[0]['msg']}",
             hint="give the cluster an etcd_prefix that nothing else writes to",
         ) from None
+
+
+def project_prefix(project: str) -> str:
+    """The operator's indexes, which have no prefix, list every project's sandboxes."""
+    return f"project/{project}/" if project else ""
 
 
 def owned_key(node: str, sandbox_id: str = "") -> str:

@@ -85,8 +85,18 @@ SECTIONS: dict[str, list[Verb]] = {
         Verb("template ls", "template:ls", ("template list", "images")),
         Verb("template watch", "build:watch"),
         Verb("template rm", "template:rm", ("template delete", "rmi")),
+        Verb("template share", "project:share"),
+        Verb("template unshare", "project:unshare"),
         Verb("login", "login:login"),
         Verb("logout", "login:logout"),
+    ],
+    "Projects": [
+        Verb("key create", "key:create"),
+        Verb("key ls", "key:ls", ("key list",)),
+        Verb("key rm", "key:rm", ("key delete",)),
+        Verb("project ls", "project:ls", ("project list",)),
+        Verb("project set", "project:set_"),
+        Verb("project rm", "project:rm", ("project delete",)),
     ],
     "The node": [
         Verb("fsck", "fsck:fsck"),

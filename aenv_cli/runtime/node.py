@@ -57,6 +57,7 @@ from aenv_cli.runtime.sandbox.timeouts import Timeouts
 from aenv_cli.runtime.snapshot.compaction import Compactor
 from aenv_cli.runtime.snapshot.pushes import Pushes
 from aenv_cli.runtime.templates import Shape, Templates
+from aenv_cli.runtime.tenancy import CatalogStore, DiskQuota, Projects, ProjectStore, RunningQuota
 from aenv_cli.runtime.volumes import (
     Attachments,
     Claims,
@@ -77,6 +78,8 @@ class Node:
         core: Core,
         coordinator: Coordinator,
         volume_directory: Directory | None = None,
+        *,
+        project_store: ProjectStore | None = None,
         network_directory: NetworkDirectory | None = None,
     ) -> None:
         self.home = core.home
@@ -87,6 +90,8 @@ class Node:
         self._hands_over = False
 
         catalog, records, running, supervisor = core.catalog, core.records, core.running, core.supervisor
+        project_store = project_store or CatalogStore(catalog)
+        self.projects, self.running_quota = Projects(project_store), RunningQuota(project_store)
         self.snapshots = snapshots = core.snapshots
         self.transfers = transfers = core.transfers
         logs = Logs(core.home.output, core.settings.log_limit_mb << 20, records, snapshots)
@@ -123,6 +128,7 @@ class Node:
             supervisor,
             core.launcher,
             memory,
+            self.running_quota,
             coordinator,
             main_launcher,
             core.members,
@@ -182,8 +188,9 @@ class Node:
             network_directory,
         )
         # A cluster would take a template's eviction for its removal.
-        eviction = Eviction(core, compactor, self.templates, evicts_templates=not in_cluster)
+        eviction = Eviction(core, compactor, self.templates, self.projects, evicts_templates=not in_cluster)
         self.disk_usage = DiskUsage(core, compactor, eviction, self.volumes.folders)
+        self.disk_quota = DiskQuota(project_store, catalog, core.layers, [uploads.disk_use])
         self.fsck = Fsck(core, self.volumes.folders)
         reclaimer = GuestCacheReclaimer(
             core.settings.reclaim_seconds, records, running, supervisor, core.activity

@@ -4,9 +4,10 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from aenv_cli import __version__
-from aenv_cli.server.auth import RequireKey
+from aenv_cli.server.access.gate import Gate
 from aenv_cli.server.context import Service
 from aenv_cli.server.control import routers as control_routers
+from aenv_cli.server.docker.app import ROUTERS as DOCKER_ROUTERS
 from aenv_cli.server.docker.app import DockerApi
 from aenv_cli.server.errors import handle_errors
 from aenv_cli.server.native import routers as native_routers
@@ -18,11 +19,15 @@ from aenv_cli.server.traffic import AccessTokens, SandboxTraffic
 ROUTERS = (*control_routers, *native_routers)
 
 
+def gate_of(service: Service) -> Gate:
+    return Gate(service, (*ROUTERS, *DOCKER_ROUTERS))
+
+
 def create_app(service: Service, tokens: AccessTokens) -> ASGIApp:
     api = FastAPI(title="aenv", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
     api.state.service = service
     handle_errors(api)
     add_routes(api, ROUTERS)
     describe_api(api)
-    guarded = RequireKey(DockerApi(service, api), service.api_key)
+    guarded = gate_of(service).before(DockerApi(service, api))
     return CountRequests(SandboxTraffic(guarded, service, tokens), service.registry)

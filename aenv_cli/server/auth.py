@@ -1,13 +1,13 @@
-"""The gate in front of the control plane. What is not listed here needs the API key."""
+"""Which key a request has. What is not listed here needs one."""
 
 import hmac
 
 from starlette.datastructures import Headers, QueryParams
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Scope
 
-from aenv_cli.errors import AenvError, InvalidInput, Unauthorized
-from aenv_cli.server.context import VOUCHED, is_local
-from aenv_cli.server.errors import error_response
+from aenv_cli.errors import InvalidInput, Unauthorized
+from aenv_cli.runtime.tenancy import digest_of, is_key
+from aenv_cli.server.context import LOCAL, PROJECT_KEY, VOUCHED
 
 # URLs below it are handed out by routes that did check the key, and each carries its own signature.
 SIGNED_PREFIX = "/signed/"
@@ -42,29 +42,17 @@ def keyless_query(scope: Scope) -> QueryParams:
     return QueryParams(query)
 
 
-def has_key(scope: Scope, api_key: str) -> bool:
+def _given_key(scope: Scope) -> str:
     headers = Headers(scope=scope)
-    given = headers.get("x-api-key") or headers.get("authorization", "").removeprefix("Bearer ")
-    return is_local(scope) or bool(scope.get(VOUCHED)) or same_secret(given, api_key)
+    return headers.get("x-api-key") or headers.get("authorization", "").removeprefix("Bearer ")
 
 
-def check_key(scope: Scope, api_key: str) -> None:
-    """Refuse a request that may not reach a route."""
-    if not needs_key(scope["path"]):
-        keyless_query(scope)
-    elif not has_key(scope, api_key):
-        raise Unauthorized("the API key is missing or wrong", hint="`aenv auth` saves the server's key")
+def has_key(scope: Scope, api_key: str) -> bool:
+    """Whether the caller is the operator."""
+    return bool(scope.get(LOCAL) or scope.get(VOUCHED)) or same_secret(_given_key(scope), api_key)
 
 
-class RequireKey:
-    def __init__(self, app: ASGIApp, api_key: str) -> None:
-        self._app = app
-        self._api_key = api_key
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            check_key(scope, self._api_key)
-        except AenvError as refusal:
-            await error_response(refusal)(scope, receive, send)
-        else:
-            await self._app(scope, receive, send)
+def project_key_of(scope: Scope) -> str:
+    """Return the digest of what has the shape of a project's key, if the request came with that."""
+    given = _given_key(scope)
+    return scope.get(PROJECT_KEY) or (digest_of(given) if is_key(given) else "")

@@ -16,7 +16,9 @@ from aenv_cli.errors import LimitExceeded, NodeStopping
 from aenv_cli.registry.access import Access, RegistryLogin
 from aenv_cli.runtime.agent import Process
 from aenv_cli.runtime.node import Node
+from aenv_cli.runtime.projects import current_caller, is_granted
 from aenv_cli.runtime.records import Sandbox
+from aenv_cli.server.access.transfers import limits_of_caller
 from aenv_cli.server.dispatch import Dispatch, Endpoint
 from aenv_cli.server.idempotency import Idempotent
 from aenv_cli.server.prometheus import node_registry
@@ -30,6 +32,8 @@ COMMAND_BODY_LIMIT = 16 << 20
 LOCAL = "aenv.local"
 # Another node of the cluster has checked the caller's key.
 VOUCHED = "aenv.vouched"
+# The digest of the project's key with which the request came to another node.
+PROJECT_KEY = "aenv.project_key"
 
 
 @dataclass
@@ -56,8 +60,11 @@ class Service:
 
 
 def is_local(scope: Scope) -> bool:
-    """Whether the request came over the unix socket, which only the home's owner can open."""
-    return bool(scope.get(LOCAL))
+    """Whether the caller may name the host's paths.
+
+    That is the home's owner, who alone can open the unix socket, or a project that they have granted it.
+    """
+    return bool(scope.get(LOCAL)) or "host-paths" in current_caller().grants
 
 
 def service_of(connection: HTTPConnection) -> Service:
@@ -76,13 +83,14 @@ def access_for(request: Request, lent: Access | None = None) -> Access:
     """Return what a transfer may use. Only the connection, never the body, opens the host's own paths."""
     lent = lent or Access()
     node = service_of(request).node
-    logins = Credentials.load(node.home).logins
+    logins = Credentials.load(node.home).logins if is_granted("logins") else {}
     saved = {host: RegistryLogin.model_validate(login) for host, login in logins.items()}
     return lent.model_copy(
         update={
             "local_paths": is_local(request.scope),
             "mirror": lent.mirror or node.settings.registry_mirror,
             "logins": saved | lent.logins,
+            **limits_of_caller(node.settings),
         }
     )
 

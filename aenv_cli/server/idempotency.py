@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
+from aenv_cli.runtime.projects import current_project
+
 T = TypeVar("T")
 
 REMEMBER_SECONDS = 600
@@ -17,6 +19,7 @@ class Idempotent(Generic[T]):
         """Run `start`, unless it ran under this key a short while ago and did not fail."""
         if not key:
             return await start()
+        key = f"{current_project()} {key}"
         if key not in self._results:
             self._results[key] = asyncio.create_task(start())
             self._results[key].add_done_callback(lambda task: self._forget_later(key, task))

@@ -23,8 +23,9 @@ from aenv_cli.errors import Conflict, InvalidInput
 from aenv_cli.files import socket_address
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.node import Node
+from aenv_cli.runtime.projects import unscoped
 from aenv_cli.runtime.tasks import abandon_cancelled_transfers
-from aenv_cli.server.app import create_app
+from aenv_cli.server.app import create_app, gate_of
 from aenv_cli.server.connection import Connection
 from aenv_cli.server.context import LOCAL, Service
 from aenv_cli.server.docker.hijack import hijacking
@@ -120,12 +121,12 @@ async def _serve(
             cluster = await stack.enter_async_context(Cluster.join(core, url))
             service = Service(cluster.node, api_key, cluster, stopping=stopping)
             tokens = AccessTokens(cluster.node.sandboxes)
-            app: ASGIApp = Gateway(create_app(service, tokens), cluster, api_key, tokens)
+            app: ASGIApp = Gateway(create_app(service, tokens), gate_of(service), cluster, api_key, tokens)
         else:
             node = await stack.enter_async_context(Node.open(home, settings))
             service = Service(node, api_key, stopping=stopping)
             app = create_app(service, AccessTokens(node.sandboxes))
-        app = hijacking(app)
+        app = _afresh(hijacking(app))
         # Whoever finds the node's own socket may count on Docker's, so that one opens first.
         servers = [
             (Server(_marked_local(served), stopping), stack.enter_context(_listen_on_unix(path)))
@@ -187,6 +188,16 @@ class Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
+
+
+def _afresh(app: ASGIApp) -> ASGIApp:
+    """A request's task may be made within the last one of its connection, and must not get its caller."""
+
+    async def afresh(scope: Scope, receive: Receive, send: Send) -> None:
+        with unscoped():
+            await app(scope, receive, send)
+
+    return afresh
 
 
 def _marked_local(app: ASGIApp) -> ASGIApp:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, JsonValue
 from pydantic.alias_generators import to_camel
 
+from aenv_cli.runtime.projects import qualified, shown
 from aenv_cli.runtime.records import Sandbox, SandboxOptions, Snapshot
 
 ENVD_VERSION = "0.6.13"
@@ -83,6 +84,7 @@ class Listed(Wire):
     created_at: datetime | None = None
     parent_id: str | None = None
     forked_from: str | None = None
+    project: str | None = None
     crash_reason: str | None = None
     volume_mounts: list[NamedMount] | None = None
     # In a cluster: where it is, and that it went back to a snapshot when a node failed.
@@ -119,6 +121,7 @@ class SnapshotInfo(Wire):
     members: int | None = None
     sandbox_id: str | None = None
     parent_id: str | None = None
+    project: str | None = None
     image: str | None = None
     labels: dict[str, str] | None = None
     expires_at: datetime | None = None
@@ -171,7 +174,8 @@ def listed_fields(sandbox: Sandbox, show_crashed: bool = False) -> dict[str, obj
         "created_at": sandbox.created_at,
     } | _present(
         alias=sandbox.template_name,
-        name=sandbox.options.name,
+        name=shown(qualified(sandbox.options.name, sandbox.project)),
+        project=sandbox.project,
         parent_id=sandbox.parent_id,
         forked_from=sandbox.forked_from,
         crash_reason=sandbox.crash_reason,
@@ -247,6 +251,7 @@ def info_of(snapshot: Snapshot) -> SnapshotInfo:
     optional = _present(
         sandbox_id=snapshot.sandbox_id,
         members=len(manifest.members) or None,
+        project=snapshot.project,
         parent_id=manifest.parent,
         image=manifest.image,
         labels=manifest.labels or None,

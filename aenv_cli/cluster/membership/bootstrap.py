@@ -5,7 +5,7 @@ import secrets
 
 from aenv_cli.cluster import schema
 from aenv_cli.cluster.etcd import Etcd
-from aenv_cli.cluster.schema import CONFIG, LAYOUT_VERSION, ClusterConfig
+from aenv_cli.cluster.schema import CONFIG, LAYOUT_VERSION, LAYOUT_WITH_PROJECTS, ClusterConfig
 from aenv_cli.config import Home, Settings
 from aenv_cli.errors import Conflict, Incompatible, InvalidInput
 from aenv_cli.files import read_text, write_atomically
@@ -23,9 +23,10 @@ async def found_or_join(etcd: Etcd, home: Home, settings: Settings) -> ClusterCo
         founded = ClusterConfig(id=new_id(), secret=secrets.token_hex(32), store=store)
         await etcd.commit([etcd.put(CONFIG, founded.model_dump_json())], only_if=[etcd.is_at(CONFIG, 0)])
     item = await etcd.get(CONFIG)
-    if item and (version := _version_of(item.value)) != LAYOUT_VERSION:
+    if item and (version := _version_of(item.value)) not in (LAYOUT_VERSION, LAYOUT_WITH_PROJECTS):
         raise Incompatible(
-            f"the cluster's layout in etcd has version {version}, and this aenv reads {LAYOUT_VERSION}",
+            f"the cluster's layout in etcd has version {version}, "
+            f"and this aenv reads up to {LAYOUT_WITH_PROJECTS}",
             hint="upgrade aenv, or choose another etcd_prefix",
         )
     config = schema.parse(ClusterConfig, item) if item else None

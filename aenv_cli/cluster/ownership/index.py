@@ -8,6 +8,7 @@ from aenv_cli.cluster import schema
 from aenv_cli.cluster.etcd import BATCH, Etcd, Item, Json
 from aenv_cli.cluster.schema import SANDBOX_NAMES, SANDBOXES, Entry
 from aenv_cli.errors import Conflict, InvalidInput
+from aenv_cli.runtime.projects import current_project, qualified, sees
 from aenv_cli.runtime.records import Sandbox, shortened
 
 # A listing whose filter matches few sandboxes returns a short page once it has looked at this many.
@@ -34,12 +35,20 @@ def _index_keys(entry: Entry | None) -> set[str]:
     if entry is None:
         return set()
     sandbox = entry.sandbox
-    orders = (schema.order_key(sandbox.started_at, sandbox.id, newest_first=way) for way in (True, False))
-    return {schema.owned_key(entry.node, sandbox.id), *orders}
+    orders = [schema.order_key(sandbox.started_at, sandbox.id, newest_first=way) for way in (True, False)]
+    keys = {schema.owned_key(entry.node, sandbox.id), *orders}
+    if own := schema.project_prefix(sandbox.project):
+        live = [f"{schema.LIVE}{sandbox.id}/{sandbox.memory_mb}"] if entry.shown.is_live else []
+        keys |= {own + key for key in (SANDBOXES + sandbox.id, *orders, *live)}
+    return keys
+
+
+def _name_key(sandbox: Sandbox) -> str:
+    return SANDBOX_NAMES + qualified(sandbox.options.name, sandbox.project)
 
 
 def _name_keys(entry: Entry | None) -> set[str]:
-    return {SANDBOX_NAMES + entry.sandbox.options.name} if entry and entry.sandbox.options.name else set()
+    return {_name_key(entry.sandbox)} if entry and entry.sandbox.options.name else set()
 
 
 class SandboxIndex:
@@ -51,14 +60,15 @@ class SandboxIndex:
         return _found(item) if item else None
 
     async def find(self, reference: str) -> Found | None:
-        """Find a sandbox by its ID, its name or a unique prefix of the ID."""
-        etcd = self._etcd
+        """Find a sandbox that the caller sees by its ID, its name or a unique prefix of the ID."""
+        etcd, own = self._etcd, schema.project_prefix(current_project())
         if not reference:
             return None
-        if exact := await self.get(reference):
+        if (exact := await self.get(reference)) and sees(exact.entry.sandbox.project):
             return exact
         named, begun = await etcd.read_all(
-            etcd.key(SANDBOX_NAMES + reference), etcd.under(SANDBOXES + shortened(reference), limit=2)
+            etcd.key(SANDBOX_NAMES + qualified(reference)),
+            etcd.under(own + SANDBOXES + shortened(reference), limit=2),
         )
         if named:
             return await self.get(named[0].value.decode())
@@ -66,7 +76,9 @@ class SandboxIndex:
             raise InvalidInput(
                 f"{reference!r} begins the ID of more than one sandbox", hint="give more of the ID"
             )
-        return _found(begun[0]) if begun else None
+        if not begun:
+            return None
+        return await self.get(begun[0].value.decode()) if own else _found(begun[0])
 
     def changes(self, before: Entry | None, after: Entry | None) -> list[Json]:
         """Return what replaces one entry by another, with its indexes. None is no entry."""
@@ -96,7 +108,7 @@ class SandboxIndex:
 
     async def reserve_name(self, sandbox: Sandbox, lease: int) -> None:
         etcd, name = self._etcd, sandbox.options.name
-        key = SANDBOX_NAMES + name
+        key = _name_key(sandbox)
         while not await etcd.commit([etcd.put(key, sandbox.id, lease)], only_if=[etcd.is_at(key, 0)]):
             if holder := await etcd.get(key):
                 if holder.value.decode() == sandbox.id:
@@ -107,7 +119,7 @@ class SandboxIndex:
                 )
 
     async def release_name(self, sandbox: Sandbox) -> None:
-        etcd, key = self._etcd, SANDBOX_NAMES + sandbox.options.name
+        etcd, key = self._etcd, _name_key(sandbox)
         await etcd.commit([etcd.delete(key)], only_if=[etcd.holds(key, sandbox.id)])
 
     async def _indexed(self, prefix: str, after: str = "") -> AsyncIterator[Found]:
@@ -125,8 +137,9 @@ class SandboxIndex:
         self, keep: Callable[[Sandbox], bool], limit: int, *, newest_first: bool, past: Position | None
     ) -> tuple[list[Sandbox], Position | None]:
         """Return sandboxes by the time of their start, and where the next page begins if there may be one."""
-        prefix = schema.NEWEST if newest_first else schema.OLDEST
-        after = schema.order_key(*past, newest_first=newest_first) if past else ""
+        own = schema.project_prefix(current_project())
+        prefix = own + (schema.NEWEST if newest_first else schema.OLDEST)
+        after = own + schema.order_key(*past, newest_first=newest_first) if past else ""
         rows: list[Sandbox] = []
         scanned = 0
         async for found in self._indexed(prefix, after):

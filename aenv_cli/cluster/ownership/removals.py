@@ -10,13 +10,15 @@ from aenv_cli.errors import AenvError
 from aenv_cli.registry.manifest import Record
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.history import Removal
-from aenv_cli.runtime.records import Sandbox, is_id, now
+from aenv_cli.runtime.projects import current_project, within
+from aenv_cli.runtime.records import Sandbox, is_id
 
 _ASK_SECONDS = 2
 
 
 class AskRemoval(Record):
     reference: str
+    project: str = ""
 
 
 class Remembered(Record):
@@ -30,12 +32,12 @@ class Removals:
         self._peers = peers
 
     def answer(self, question: AskRemoval) -> Remembered:
-        return Remembered(removal=self._core.records.removal(question.reference))
+        with within(question.project):
+            return Remembered(removal=self._core.records.removal(question.reference))
 
     def note_given_up(self, lost: Sandbox) -> None:
         """Remember the removal of a sandbox that was lost with its node."""
-        removal = Removal(sandbox_id=lost.id, name=lost.options.name, time=now(), cause="removed")
-        self._core.history.add_removal(removal)
+        self._core.history.add_removal(Removal.of(lost, "removed"))
 
     async def find(self, reference: str) -> tuple[Removal | None, Member | None]:
         """Return the latest removal that a reference fits, and its node unless that is this one."""
@@ -49,6 +51,6 @@ class Removals:
 
     async def _ask(self, member: Member, reference: str) -> Removal | None:
         with suppress(AenvError):  # It is away, or too old to keep histories.
-            question = AskRemoval(reference=reference)
+            question = AskRemoval(reference=reference, project=current_project())
             return (await self._peers.call(member, "removal", question, Remembered, _ASK_SECONDS)).removal
         return None

@@ -195,6 +195,10 @@ class OwnerSync:
             tracked.named.update(tracked.saved.ids)
         self._writes.plan(sandbox_id)
 
+    async def recorded(self, sandbox_id: str) -> None:
+        """Return once etcd has the sandbox's record as it is now."""
+        await finished(self._writes.plan(sandbox_id))
+
     def is_uploading(self, sandbox_id: str) -> bool:
         return sandbox_id in self._uploads.keys
 

@@ -169,7 +169,7 @@ class Migrations:
             if is_here or not found or found.revision != request.revision or not found.entry.saved:
                 raise Busy(f"sandbox {sandbox_id} has changed while it was being moved", hint="try again")
             former, saved = found.entry, found.entry.saved
-            core.records.check_name_is_free(former.sandbox.options.name)
+            core.records.check_name_is_free(former.sandbox.options.name, former.sandbox.project)
             if former.sandbox.options.record:  # Its next step must not take the number of a recorded one.
                 await self._shared.refresh()
             secured = {}

@@ -6,6 +6,7 @@ from aenv_cli.cluster.etcd import Etcd
 from aenv_cli.cluster.membership.members import Members
 from aenv_cli.cluster.ownership.index import Found, SandboxIndex
 from aenv_cli.cluster.schema import PINS, Member
+from aenv_cli.runtime.projects import qualified
 
 CACHED_OWNERS = 65536
 
@@ -20,11 +21,11 @@ class Routing:
         self._owners: dict[str, str] = {}
 
     def remembered(self, sandbox_id: str) -> Member | None:
-        state = self._members.states.get(self._owners.get(sandbox_id, ""))
+        state = self._members.states.get(self._owners.get(qualified(sandbox_id), ""))
         return state.member if state and state.is_alive else None
 
     def forget(self, sandbox_id: str) -> None:
-        self._owners.pop(sandbox_id, None)
+        self._owners.pop(qualified(sandbox_id), None)
 
     async def look_up(self, reference: str) -> tuple[Found | None, Member | None]:
         """Return a sandbox's entry, and its owner if that is alive."""
@@ -34,7 +35,7 @@ class Routing:
             return None, None
         if len(self._owners) >= CACHED_OWNERS:
             self._owners.clear()
-        self._owners[found.id] = found.entry.node
+        self._owners[qualified(found.id)] = found.entry.node
         return found, await self._members.living(found.entry.node)
 
     async def pinned(self, subject: str) -> Member | None:

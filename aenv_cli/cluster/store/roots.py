@@ -55,7 +55,13 @@ class Roots:
 
     def _stored(self, snapshot: Snapshot, holder: str) -> Stored:
         root = root_name(self._config, holder, snapshot.id)
-        return Stored(id=snapshot.id, root=root, sandbox_id=snapshot.sandbox_id, size=snapshot.size)
+        return Stored(
+            id=snapshot.id,
+            root=root,
+            project=snapshot.project,
+            sandbox_id=snapshot.sandbox_id,
+            size=snapshot.size,
+        )
 
     async def _push(self, snapshot: Snapshot, root: str, *, with_prefetch: bool = False) -> None:
         url = f"{self._config.store}/{root}"
@@ -130,7 +136,7 @@ class Roots:
                     await in_thread(lambda report: pull(progress=report)), template_id
                 )
                 if not core.catalog.snapshots.get(stored.id):
-                    facts = {"sandbox_id": stored.sandbox_id, "source": stored.source, "size": stored.size}
+                    facts = stored.model_dump(include={"project", "sandbox_id", "source", "size"})
                     core.snapshots.add(
                         Snapshot.model_validate({"manifest": manifest, "kind": "internal", **facts})
                     )

@@ -63,7 +63,8 @@ class SharedSnapshots:
         state = {SNAPSHOT + one: one for one in self._table.visible_ids()}
         state |= {_NAME + name: one for name, one in self._table.ids_by_name().items()}
         others = {_BUILD + build: one for build, one in self._builds.snapshots_by_build().items()}
-        others[_LAST] = self._core.catalog.get_meta(LAST_PULLED) or ""
+        # What follows the key is empty for the operator, and else names a project.
+        others |= {_LAST + whose: one for whose, one in self._core.catalog.meta_under(LAST_PULLED).items()}
         return state | {key: one for key, one in others.items() if SNAPSHOT + one in state}
 
     def _agree(self, key: str, value: str | None) -> None:
@@ -184,8 +185,8 @@ class SharedSnapshots:
             if SNAPSHOT + value in local and local.get(key) == self._agreed.get(key) != value:
                 if build:
                     self._builds.put(build)
-                elif key == _LAST:
-                    self._core.catalog.set_meta(LAST_PULLED, value)
+                elif key.startswith(_LAST):
+                    self._core.catalog.set_meta(LAST_PULLED + key.removeprefix(_LAST), value)
                 else:
                     table.set_name(key.removeprefix(_NAME), value)
                 self._agree(key, value)

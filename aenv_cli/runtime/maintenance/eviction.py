@@ -16,6 +16,7 @@ from aenv_cli.runtime.snapshot.compaction import Compactor
 from aenv_cli.runtime.snapshot.transfers import NODE_ACCESS
 from aenv_cli.runtime.tasks import in_background, step
 from aenv_cli.runtime.templates import Templates
+from aenv_cli.runtime.tenancy import Projects
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,13 @@ _OFFLOADED = "offloaded:"
 
 class Eviction:
     def __init__(
-        self, core: Core, compactor: Compactor, templates: Templates, *, evicts_templates: bool
+        self,
+        core: Core,
+        compactor: Compactor,
+        templates: Templates,
+        projects: Projects,
+        *,
+        evicts_templates: bool,
     ) -> None:
         self._core = core
         self._home = core.home
@@ -37,6 +44,7 @@ class Eviction:
         self._layers = core.layers
         self._compactor = compactor
         self._templates = templates
+        self._projects = projects
         self._evicts_templates = evicts_templates
         self._last_started: dict[str, datetime] = {}
         self._making_room = asyncio.Lock()
@@ -106,6 +114,8 @@ class Eviction:
         return self._last_started.get(template.id, template.manifest.created)
 
     def _is_unused(self, template: Snapshot) -> bool:
+        if self._projects.shares(template):  # A project could not have it pulled again.
+            return False
         chains, frozen = self._catalog.chains, template.manifest.frozen
         has_descendants = frozen is None or len(chains.users(frozen.memory.layers[-1], up_to=2)) > 1
         return not has_descendants and not self._catalog.sandboxes.based_on(template.id)

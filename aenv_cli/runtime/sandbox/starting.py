@@ -18,6 +18,7 @@ from aenv_cli.runtime.sandbox.records import SandboxRecords
 from aenv_cli.runtime.sandbox.supervisor import Supervisor
 from aenv_cli.runtime.snapshot.service import Snapshots
 from aenv_cli.runtime.tasks import Tally, step
+from aenv_cli.runtime.tenancy import RunningQuota
 
 _STARTS_POLL = 0.05
 _UNSYNCED = "this disk was saved without a flush, so it lacks writes that only the guest's memory held"
@@ -32,6 +33,7 @@ class Starter:
         supervisor: Supervisor,
         launcher: Launcher,
         memory: MemoryBudget,
+        quota: RunningQuota,
         coordinator: Coordinator,
         main_processes: MainProcesses,
         members: Members,
@@ -43,6 +45,7 @@ class Starter:
         self._supervisor = supervisor
         self._launcher = launcher
         self._memory = memory
+        self._quota = quota
         self._coordinator = coordinator
         self._main_processes = main_processes
         self._members = members
@@ -80,7 +83,12 @@ class Starter:
             )
             with step(f"start a machine for sandbox {sandbox.id}"), member:
                 volumes = self.volumes.attached(sandbox, snapshot, rolls_back=rolls_back)
-                async with self._coordinator.admit(sandbox, snapshot), volumes as (sandbox, snapshot), memory:
+                async with (
+                    self._quota.admit(sandbox, snapshot.manifest.memory_mb),
+                    self._coordinator.admit(sandbox, snapshot),
+                    volumes as (sandbox, snapshot),
+                    memory,
+                ):
                     return await self._launch(sandbox, snapshot.id, event, label, timeout, main, in_crowd)
 
     async def _launch(

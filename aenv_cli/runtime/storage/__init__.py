@@ -3,7 +3,7 @@
 from aenv_cli.runtime.storage.chains import open_chain
 from aenv_cli.runtime.storage.client import Storage, choose_block_device
 from aenv_cli.runtime.storage.protocol import Outage, Stats
-from aenv_cli.runtime.storage.recovery import layers_of_disks, recover_disks
+from aenv_cli.runtime.storage.recovery import layers_of_disks, recover_disks, written_bytes
 
 __all__ = [
     "Outage",
@@ -13,4 +13,5 @@ __all__ = [
     "layers_of_disks",
     "open_chain",
     "recover_disks",
+    "written_bytes",
 ]

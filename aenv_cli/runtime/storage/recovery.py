@@ -17,7 +17,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from aenv_cli.errors import AenvError, CorruptData, Incompatible
-from aenv_cli.files import write_atomically, write_small
+from aenv_cli.files import bytes_on_disk, write_atomically, write_small
 from aenv_cli.overlaybd import WritableLayer
 from aenv_cli.overlaybd.source import file_errors
 from aenv_cli.registry.layers import LayerStore
@@ -113,6 +113,12 @@ def layers_of_disks(layers_dir: Path) -> set[str]:
         for record in Workspace(folder).records():
             layers.update(record.volume.layers, [record.top])
     return layers
+
+
+def written_bytes(layers_dir: Path) -> dict[str, int]:
+    """Return what each disk's writable layer takes, by attachment name."""
+    workspaces = map(Workspace, (layers_dir / _FOLDER).glob("[0-9]*"))
+    return {disk.name: bytes_on_disk(one.layer_path(disk)) for one in workspaces for disk in one.records()}
 
 
 def recover_disks(layers_dir: Path) -> dict[str, LayerChain]:

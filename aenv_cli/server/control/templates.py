@@ -5,7 +5,6 @@ from typing import Annotated
 
 from fastapi import Query, Response
 
-from aenv_cli.errors import Unsupported
 from aenv_cli.runtime.node import Node
 from aenv_cli.runtime.records import Snapshot
 from aenv_cli.runtime.templates.builtin import BUILTINS
@@ -15,6 +14,7 @@ from aenv_cli.server.control.templates_views import BuildSummary, Family, Templa
 from aenv_cli.server.dispatch import (
     about_template,
 )
+from aenv_cli.server.native.projects import share_template
 from aenv_cli.server.views import Wire
 
 router = api_router("templates", dispatch=about_template("reference"))
@@ -99,14 +99,16 @@ async def get_with_builds(
 @router.patch("/templates/{reference:path}")
 @router.patch("/v2/templates/{reference:path}")
 async def update(reference: str, body: Update, node: NodeDep) -> Updated:
-    """Every template is private, and stays so."""
+    """A public template is one that the operator shares with every project."""
     family = Family.find(node, reference)
+    names = family.info().names
     if body.public:
-        raise Unsupported(
-            "aenv has no other teams to make a template public to",
-            hint="whoever has the key can use it; `aenv push` gives it to others",
-        )
-    return Updated(names=family.info().names)
+        for name in names or [family.name]:
+            await share_template(node, name)
+    elif body.public is False:
+        for name in {*names}.intersection(await node.projects.shared()):
+            await node.projects.unshare(name)
+    return Updated(names=names)
 
 
 @router.delete("/templates/{reference:path}", status_code=204)

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import json
 import time
 from datetime import datetime
 from typing import Annotated, Literal, get_args
@@ -16,6 +17,7 @@ from aenv_cli.runtime.build import Build, BuildStatus, LogLine, SdkPlan, SdkStep
 from aenv_cli.runtime.build.sdk import StepType
 from aenv_cli.runtime.build.uploads import UPLOAD_LIMIT
 from aenv_cli.runtime.node import Node
+from aenv_cli.runtime.projects import current_project, within
 from aenv_cli.runtime.templates import Shape
 from aenv_cli.server.auth import SIGNED_PREFIX, same_secret
 from aenv_cli.server.context import NodeDep, access_for, api_router, limited
@@ -150,8 +152,9 @@ async def reserve_v2(body: NewBuild, node: NodeDep) -> TemplateInfo:
     return Family.named(node, reserved.names[0]).info().model_copy(update=new)
 
 
-def _signature(node: Node, key: str, expires: int) -> str:
-    return hmac.new(node.builds.uploads.secret, f"{key} {expires}".encode(), hashlib.sha256).hexdigest()
+def _signature(node: Node, project: str, key: str, expires: int) -> str:
+    signed = json.dumps([project, key, expires]).encode()
+    return hmac.new(node.builds.uploads.secret, signed, hashlib.sha256).hexdigest()
 
 
 @router.get("/templates/{reference:path}/files/{key}", status_code=201)
@@ -160,17 +163,22 @@ async def upload_link(reference: str, key: str, node: NodeDep, request: Request)
     Family.find(node, reference)
     present, expires = node.builds.uploads.has(key), int(time.time()) + LINK_SECONDS
     scheme = "https" if request.headers.get("x-forwarded-proto") == "https" else request.url.scheme
-    query = f"expires={expires}&signature={_signature(node, key, expires)}"
+    project = current_project()
+    query = f"expires={expires}&signature={_signature(node, project, key, expires)}"
+    query += f"&project={project}" if project else ""
     return UploadLink(present=present, url=f"{scheme}://{request.url.netloc}{_UPLOADS}{key}?{query}")
 
 
 @router.put(_UPLOADS + "{key}", status_code=204)
 @Dispatch(About.UPLOAD_LINK, by=("signature",))
-async def upload(key: str, node: NodeDep, request: Request, expires: int = 0, signature: str = "") -> None:
+async def upload(
+    key: str, node: NodeDep, request: Request, expires: int = 0, signature: str = "", project: str = ""
+) -> None:
     """Take a tar, which may be compressed."""
-    if not same_secret(signature, _signature(node, key, expires)) or expires < time.time():
+    if not same_secret(signature, _signature(node, project, key, expires)) or expires < time.time():
         raise Forbidden("the upload link is wrong, or has expired", hint="ask for a new one")
-    await node.builds.uploads.receive(key, limited(request, UPLOAD_LIMIT).stream())
+    with within(project):
+        await node.builds.uploads.receive(key, limited(request, UPLOAD_LIMIT).stream())
 
 
 def _find_build(node: Node, reference: str, build_id: str) -> Build:

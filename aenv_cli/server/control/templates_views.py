@@ -57,6 +57,7 @@ class Family:
     tags: dict[str, Snapshot]
     # Newest first. What was pulled or taken counts as one build.
     builds: list[Build]
+    is_shared: bool
 
     @classmethod
     def named(cls, node: Node, name: str) -> Self:
@@ -64,7 +65,8 @@ class Family:
         made = {build.snapshot_id for build in builds}
         others = {snapshot.id: snapshot for snapshot in tags.values() if snapshot.id not in made}
         builds += [_as_build(node, name, snapshot) for snapshot in others.values()]
-        return cls(name, tags, sorted(builds, key=lambda build: (build.created_at, build.id), reverse=True))
+        builds.sort(key=lambda build: (build.created_at, build.id), reverse=True)
+        return cls(name, tags, builds, any(map(node.projects.shares, tags.values())))
 
     @classmethod
     def find(cls, node: Node, reference: str) -> Self:
@@ -120,7 +122,7 @@ class Family:
             envd_version=ENVD_VERSION,
             created_at=self.builds[-1].created_at,
             updated_at=self.builds[0].updated_at,
-            public=False,
+            public=self.is_shared,
             is_default=any(name in BUILTINS for name in names),
             created_by=None,
             last_spawned_at=None,

@@ -13,12 +13,14 @@ async def secrets() -> None:
     raise Unsupported("aenv does not offer secrets yet", hint="pass envVars when you create the sandbox")
 
 
-@router.api_route("/teams{rest:path}", methods=_METHODS, include_in_schema=False)
+@router.api_route("/teams/{rest:path}", methods=_METHODS, include_in_schema=False)
 @router.api_route("/admin/{rest:path}", methods=_METHODS, include_in_schema=False)
-@router.api_route("/api-keys{rest:path}", methods=_METHODS, include_in_schema=False)
 @router.api_route("/access-tokens{rest:path}", methods=_METHODS, include_in_schema=False)
 async def accounts() -> None:
-    raise Unsupported("aenv has no teams or accounts", hint="a server has one key, which opens everything")
+    raise Unsupported(
+        "aenv has no user accounts, and keeps no history of a team's use",
+        hint="`aenv key` and `aenv project` manage teams, and `aenv project ls` shows their use",
+    )
 
 
 @router.post("/templates", include_in_schema=False)

@@ -10,7 +10,7 @@ from aenv_cli.errors import AenvError, InvalidInput
 from aenv_cli.server.errors import as_aenv_error, json_response
 
 # Clients know no others.
-_STATUSES = {400, 401, 403, 404, 409, 413, 501, 503}
+_STATUSES = {400, 401, 403, 404, 409, 413, 429, 501, 503}
 
 
 def message_of(error: AenvError) -> str:

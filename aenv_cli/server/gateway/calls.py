@@ -18,6 +18,7 @@ from aenv_cli.cluster.scheduling.forks import Children
 from aenv_cli.cluster.scheduling.handover import Copy
 from aenv_cli.cluster.scheduling.migration import Take
 from aenv_cli.cluster.schema import Member
+from aenv_cli.cluster.tenancy import AskDisk
 from aenv_cli.errors import AenvError, InvalidInput, NotFound, Unauthorized
 from aenv_cli.registry.manifest import Record
 from aenv_cli.server.control.paging import PAGE_LIMIT
@@ -64,6 +65,11 @@ class Calls:
             reply = await cluster.forks.start(
                 Children.model_validate_json(body), cluster.node.sandboxes.start_children
             )
+        elif verb == "projects":
+            await cluster.projects.read(fresh=True)
+            reply = Record()
+        elif verb == "disk":
+            reply = await cluster.node.disk_quota.here(AskDisk.model_validate_json(body).project)
         elif verb == "removal":
             reply = cluster.removals.answer(AskRemoval.model_validate_json(body))
         elif verb == "signer":

@@ -17,9 +17,11 @@ from aenv_cli.cluster.peers import PEER_PATH
 from aenv_cli.cluster.scheduling.placement import Need
 from aenv_cli.cluster.schema import ALIVE, Member
 from aenv_cli.errors import AenvError, Busy, Conflict
+from aenv_cli.runtime.projects import qualified
 from aenv_cli.runtime.records import Sandbox, Snapshot, is_id
 from aenv_cli.runtime.templates.builtin import BUILTINS
-from aenv_cli.server.auth import check_head, check_key
+from aenv_cli.server.access.gate import Gate
+from aenv_cli.server.auth import check_head
 from aenv_cli.server.connection import while_connected
 from aenv_cli.server.context import is_local, limited
 from aenv_cli.server.dispatch import (
@@ -46,10 +48,12 @@ KEYLESS_READS = 16
 
 
 class Gateway:
-    def __init__(self, app: ASGIApp, cluster: Cluster, api_key: str, tokens: AccessTokens) -> None:
+    def __init__(
+        self, app: ASGIApp, gate: Gate, cluster: Cluster, api_key: str, tokens: AccessTokens
+    ) -> None:
         self._cluster = cluster
         self._node = cluster.node
-        self._api_key = api_key
+        self._gate = gate
         self._local = Local(app, cluster)
         self._calls = Calls(cluster, tokens)
         self._hops = Hops(cluster.config.secret, cluster.node.id, api_key)
@@ -85,8 +89,7 @@ class Gateway:
             self._cluster.fence.check()
             await Response(status_code=204)(scope, receive, send)
         else:
-            check_key(scope, self._api_key)
-            await self._route_api(subject_of(scope), scope, receive, send)
+            await self._gate.serve(scope, lambda: self._route_api(subject_of(scope), scope, receive, send))
 
     async def _route_signed(self, signature: Signature, scope: Scope, receive: Receive, send: Send) -> None:
         signer = None
@@ -173,7 +176,7 @@ class Gateway:
         )
         if not (key := Headers(scope=scope).get("idempotency-key")):
             return await cluster.placement.choose(need)
-        pin = f"create {key}"
+        pin = qualified(f"create {key}")
         return await cluster.routing.pinned(pin) or await cluster.routing.pin(
             pin, await cluster.placement.choose(need), REMEMBER_SECONDS
         )

@@ -4,8 +4,9 @@ from starlette.types import Scope
 
 from aenv_cli.cluster.peers import PEER_HEADER, credential
 from aenv_cli.errors import Busy
-from aenv_cli.server.auth import has_key, same_secret
-from aenv_cli.server.context import VOUCHED
+from aenv_cli.runtime.tenancy import is_key
+from aenv_cli.server.auth import has_key, project_key_of, same_secret
+from aenv_cli.server.context import PROJECT_KEY, VOUCHED
 from aenv_cli.server.traffic.forwarding import HeaderList, end_to_end
 
 # A gateway whose cache is stale, the former owner, and one more for a move in between.
@@ -31,9 +32,12 @@ class Hops:
             raise Busy(
                 "the request is for another node or another cluster", hint="check each node's --advertise"
             )
-        if facts:
+        if len(facts) == 1:  # A node asks for its part of an answer to a project.
+            scope.update({_HOPS: HOP_LIMIT, PROJECT_KEY: facts[0]})
+        elif facts:
             hops, had_key, scope["scheme"] = facts
-            scope.update({_HOPS: int(hops), VOUCHED: had_key == "key"})
+            digest = "" if had_key in ("key", "none") else had_key
+            scope.update({_HOPS: int(hops), VOUCHED: had_key == "key", PROJECT_KEY: digest})
         else:
             scope.update({_HOPS: HOP_LIMIT, VOUCHED: True, _IS_CALL: True})
 
@@ -44,12 +48,15 @@ class Hops:
         headers = [
             (name, value)
             for name, value in end_to_end(scope["headers"])
-            if name != b"expect"
-            and not same_secret(value.decode("latin-1").removeprefix("Bearer "), self._api_key)
+            if name != b"expect" and not self._is_a_key(value.decode("latin-1").removeprefix("Bearer "))
         ]
-        had_key = "key" if has_key(scope, self._api_key) else "none"
+        # An older node takes a digest for no key.
+        had_key = "key" if has_key(scope, self._api_key) else project_key_of(scope) or "none"
         facts = f"{credential(self._secret, node_id)} {hops_of(scope) + 1} {had_key} {scope['scheme']}"
         return [*headers, (_HEADER, facts.encode())]
+
+    def _is_a_key(self, text: str) -> bool:
+        return is_key(text) or same_secret(text, self._api_key)
 
 
 def hops_of(scope: Scope) -> int:

@@ -8,6 +8,7 @@ from starlette.routing import BaseRoute, Match
 from starlette.types import Scope
 
 from aenv_cli.runtime.build.names import split_tag
+from aenv_cli.runtime.projects import qualified
 from aenv_cli.runtime.records import new_id
 from aenv_cli.server.app import ROUTERS
 from aenv_cli.server.context import Router
@@ -38,11 +39,11 @@ class Subject(NamedTuple):
 
 
 def template_pin(reference: str) -> str:
-    return f"template {split_tag(reference)[0]}"
+    return qualified(f"template {split_tag(reference)[0]}")
 
 
 def context_pin(key: str) -> str:
-    return f"context {key}"
+    return qualified(f"context {key}")
 
 
 def link_pin(signature: str) -> str:

@@ -14,6 +14,7 @@ from aenv_cli.server.native import (
     main_processes,
     networks,
     node,
+    projects,
     sandboxes,
     sessions,
     snapshots,
@@ -25,6 +26,7 @@ routers = [
     *(module.router for module in (commands, sessions, sandboxes, main_processes, files)),
     *(module.router for module in (insight, history, events, grading, networks, extension)),
     *(module.router for module in (snapshots, volumes, builds, space, fsck, node, cluster)),
+    projects.router,
     sandboxes.router_while_draining,
 ]
 

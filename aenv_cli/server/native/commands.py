@@ -27,6 +27,7 @@ from aenv_cli.runtime.agent import (
 from aenv_cli.runtime.commands import MAX_OUTPUT_LIMIT, Cut, Result, RunningCommand, cause_of, explain
 from aenv_cli.runtime.machine.guest import Guest
 from aenv_cli.runtime.node import Node
+from aenv_cli.runtime.projects import current_project
 from aenv_cli.runtime.records import new_id
 from aenv_cli.server.context import NodeDep, Service, service_of, takes_a_command
 from aenv_cli.server.dispatch import (
@@ -289,7 +290,9 @@ class _Relay:
 
 
 def _attached(request: Request, command_id: str) -> Process:
-    if process := service_of(request).commands.get(command_id):
+    service = service_of(request)
+    is_seen = not current_project() or service.node.sandboxes.get(command_id.partition("-")[0])
+    if is_seen and (process := service.commands.get(command_id)):
         return process
     raise Conflict("the command has ended")
 

@@ -13,6 +13,7 @@ from aenv_cli.registry.access import Access
 from aenv_cli.registry.progress import Progress
 from aenv_cli.runtime.network import EgressRules
 from aenv_cli.runtime.node import Node
+from aenv_cli.runtime.projects import require
 from aenv_cli.runtime.records import PublishedPort, Sandbox, SandboxOptions, Snapshot, Status, has_labels
 from aenv_cli.runtime.sandbox.deadlines import deadline_in
 from aenv_cli.runtime.sandbox.errors import not_running
@@ -145,6 +146,8 @@ class Rollback(Body):
 
 
 def check_host_ports(request: Request, ports: list[int]) -> None:
+    if ports:
+        require("host-ports", "publish a port on the host")
     if not is_local(request.scope) and any(0 < port < _FIRST_UNPRIVILEGED_PORT for port in ports):
         raise Forbidden(
             f"a remote caller cannot publish on a port below {_FIRST_UNPRIVILEGED_PORT}",

@@ -14,6 +14,7 @@ from aenv_cli.runtime.agent import GuestFileError, PortClosed, PortStream
 from aenv_cli.runtime.machine.guest import Guest
 from aenv_cli.runtime.records import Sandbox, is_token
 from aenv_cli.runtime.templates.interpreter import VARIABLES_HEADER
+from aenv_cli.runtime.tenancy import is_key
 from aenv_cli.server.auth import same_secret
 from aenv_cli.server.traffic.targets import ID_HEADERS, PORT_HEADERS
 
@@ -60,7 +61,7 @@ def headers_for_guest(scope: Scope, sandbox: Sandbox, port: int, api_key: str) -
     def is_secret(value: str) -> bool:
         value = value.removeprefix("Bearer ")
         own = (api_key, sandbox.access_token, sandbox.traffic_token)
-        return is_token(value) or any(same_secret(value, one) for one in own)
+        return is_token(value) or is_key(value) or any(same_secret(value, one) for one in own)
 
     headers = [
         (name, value)

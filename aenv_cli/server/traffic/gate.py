@@ -22,6 +22,7 @@ from aenv_cli.errors import (
 from aenv_cli.runtime.machine.guest import Guest
 from aenv_cli.runtime.records import Sandbox
 from aenv_cli.runtime.templates import interpreter
+from aenv_cli.server.access.gate import project_caller, while_key_lasts
 from aenv_cli.server.auth import check_head, has_key, same_secret
 from aenv_cli.server.connection import while_connected
 from aenv_cli.server.context import Service
@@ -44,6 +45,8 @@ from aenv_cli.server.traffic.websocket import proxy_websocket
 
 # A sandbox that traffic wakes gets its own timeout again, but at least this.
 WAKE_SECONDS = 300
+# In a request's scope: it has a key of the sandbox's project.
+_IS_OWNER = "aenv.is_owner"
 
 
 def _not_found(sandbox: Sandbox | None = None) -> BadGateway:
@@ -105,6 +108,20 @@ class SandboxTraffic:
         sandbox = self._node.sandboxes.get(target.sandbox_id)
         if sandbox is None:
             raise _not_found()
+        # Another project's key counts as none.
+        caller = await project_caller(scope, self._node.projects) if sandbox.project else None
+        if caller and caller.project == sandbox.project:
+            async with while_key_lasts(scope, caller, self._node.projects):
+                await self._serve_port(sandbox, target, {**scope, _IS_OWNER: True}, receive, send)
+        else:
+            await self._serve_port(sandbox, target, scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        return _IS_OWNER in scope or has_key(scope, self._service.api_key)
+
+    async def _serve_port(
+        self, sandbox: Sandbox, target: Target, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         if target.port != ENVD_PORT:
             await self._proxy(sandbox, target, scope, receive, send)
         elif scope["type"] != "http":
@@ -124,7 +141,7 @@ class SandboxTraffic:
 
     def _opens_envd(self, sandbox: Sandbox, scope: Scope) -> bool:
         token = Headers(scope=scope).get("x-access-token", "")
-        if same_secret(token, sandbox.access_token) or has_key(scope, self._service.api_key):
+        if same_secret(token, sandbox.access_token) or self._has_key(scope):
             return True
         if (signature := Signature.of(scope)) and signature.is_by(sandbox):
             signature.check_expiration()
@@ -145,7 +162,7 @@ class SandboxTraffic:
         key, port = self._service.api_key, target.port
         token = Headers(scope=scope).get(TRAFFIC_TOKEN.decode(), "")
         if sandbox.options.private_ports and not (
-            same_secret(token, sandbox.traffic_token) or has_key(scope, key)
+            same_secret(token, sandbox.traffic_token) or self._has_key(scope)
         ):
             raise Forbidden(
                 "the sandbox's traffic token is missing or wrong",

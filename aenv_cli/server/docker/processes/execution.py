@@ -24,6 +24,7 @@ from aenv_cli.runtime.agent.channel import CALL_SECONDS
 from aenv_cli.runtime.commands import RunningCommand
 from aenv_cli.runtime.machine.guest import Guest
 from aenv_cli.runtime.node import Node
+from aenv_cli.runtime.projects import current_project
 from aenv_cli.runtime.records import KILLED
 from aenv_cli.server.docker.errors import message_of, named
 from aenv_cli.server.docker.routing import Body
@@ -64,6 +65,7 @@ class Execution:
         # A cluster's gateway finds the node by its beginning.
         self.id = sandbox_id + secrets.token_hex(32)[len(sandbox_id) :]
         self.sandbox_id = sandbox_id
+        self.project = current_project()
         self.config = config
         self.size = sum(map(len, (*config.cmd, *config.env, config.working_dir, config.user)))
         self.is_started = False

@@ -5,6 +5,7 @@ import time
 from collections import OrderedDict
 
 from aenv_cli.errors import Conflict, NotFound
+from aenv_cli.runtime.projects import sees
 from aenv_cli.server.docker.processes.execution import Execution
 
 # Of the execs that do not run, a node remembers so many.
@@ -40,7 +41,7 @@ class Executions:
 
     def find(self, exec_id: str) -> Execution:
         execution = self._running.get(exec_id) or self._at_rest.get(exec_id)
-        if execution and not execution.is_lost:
+        if execution and sees(execution.project) and not execution.is_lost:
             return execution
         raise NotFound(f"No such exec instance: {exec_id}")
 
