@@ -15,7 +15,7 @@ from aenv_cli.bench.report import Row, timed
 from aenv_cli.bench.rig import Rig
 from aenv_cli.bench.slowstore import BUCKET, slow_store
 from aenv_cli.client import Client
-from aenv_cli.errors import AenvError
+from aenv_cli.errors import AenvError, Busy
 
 NODES = 5
 _IMAGE = "python"
@@ -48,8 +48,14 @@ def _share_image(clients: list[Client]) -> str:
     return image
 
 
-def _first_command(client: Client, image: str) -> str:
-    sandbox = client.start(image, timeout=0)
+def _first_command(client: Client, image: str, tries: int = NODES) -> str:
+    """Return the node that ran it."""
+    try:
+        sandbox = client.start(image, timeout=0)
+    except Busy:  # Two of a burst's starts were sent to one node.
+        if not tries:
+            raise
+        return _first_command(client, image, tries - 1)
     sandbox.exec(COMMAND, check=True)
     return str(sandbox.info.raw["nodeID"])
 

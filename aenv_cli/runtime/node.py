@@ -26,6 +26,7 @@ from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.grading import Grading
 from aenv_cli.runtime.history import History, Retention, StepReferences, StepSnapshots
 from aenv_cli.runtime.images import ImageFactory, Images
+from aenv_cli.runtime.maintenance.block_traffic import block_traffic
 from aenv_cli.runtime.maintenance.eviction import Eviction
 from aenv_cli.runtime.maintenance.expiry import SnapshotExpiry
 from aenv_cli.runtime.maintenance.fsck import Fsck
@@ -191,6 +192,7 @@ class Node:
         eviction = Eviction(core, compactor, self.templates, self.projects, evicts_templates=not in_cluster)
         self.disk_usage = DiskUsage(core, compactor, eviction, self.volumes.folders)
         self.disk_quota = DiskQuota(project_store, catalog, core.layers, [uploads.disk_use])
+        self.block_traffic = partial(block_traffic, core.supervisor)
         self.fsck = Fsck(core, self.volumes.folders)
         reclaimer = GuestCacheReclaimer(
             core.settings.reclaim_seconds, records, running, supervisor, core.activity

@@ -46,6 +46,27 @@ class _NodeState(Collector):
         yield GaugeMetricFamily("aenv_disk_free_bytes", "Space left on the home's disk.", free)
 
 
+async def block_registry(node: Node) -> CollectorRegistry:
+    """Made anew for each request, since a collector cannot wait for the storage process."""
+    registry = CollectorRegistry()
+    if stats := await node.block_traffic():
+        counts = CounterMetricFamily("aenv_block_bytes", "Blocks read on demand.", labels=["direction"])
+        counts.add_metric(["from_store"], stats.fetched_bytes)
+        counts.add_metric(["from_peers"], stats.received_bytes)
+        counts.add_metric(["to_peers"], stats.served_bytes)
+        resting = GaugeMetricFamily("aenv_peers_resting", "Failed peers.", stats.resting_peers)
+        registry.register(_Collected(counts, resting))
+    return registry
+
+
+class _Collected(Collector):
+    def __init__(self, *metrics: Metric) -> None:
+        self._metrics = metrics
+
+    def collect(self) -> Iterator[Metric]:
+        return iter(self._metrics)
+
+
 def node_registry(node: Node) -> CollectorRegistry:
     registry = CollectorRegistry()
     registry.register(_NodeState(node))

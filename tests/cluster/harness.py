@@ -171,6 +171,13 @@ class Host(ScratchNode):
         else:
             self.start()
 
+    def metric(self, series: str) -> float:
+        lines = self.api.get("/metrics").text.splitlines()
+        return next(float(line.split()[-1]) for line in lines if line.startswith(f"{series} "))
+
+    def block_bytes(self, direction: str) -> float:
+        return self.metric(f'aenv_block_bytes_total{{direction="{direction}"}}')
+
     def records(self) -> list[dict]:
         lines = (self.home.logs / "serve.log").read_text().splitlines()
         return [json.loads(line) for line in lines if line.startswith("{")]
@@ -189,6 +196,16 @@ class Cluster:
 
     def others(self, host: Host) -> list[Host]:
         return [one for one in self.hosts if one is not host]
+
+    def open_only(self, *hosts: Host) -> None:
+        """Cordon the others by draining them, and let every node know."""
+        for host in hosts:
+            patiently(host.remote.nodes.uncordon)
+        for host in self.hosts:
+            if host not in hosts:
+                assert not patiently(host.remote.nodes.drain).failures
+        for host in self.hosts:
+            patiently(host.remote.nodes.list)
 
     def heal(self) -> None:
         if not self.etcd.is_running:

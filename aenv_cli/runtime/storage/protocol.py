@@ -46,6 +46,7 @@ class Stats(Record):
     # From and to the other nodes of a cluster, decompressed.
     received_bytes: int = 0
     served_bytes: int = 0
+    resting_peers: int = 0
 
 
 class Outage(Record):

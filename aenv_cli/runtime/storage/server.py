@@ -129,6 +129,7 @@ class Server:
             requests=self._fetcher.requests,
             received_bytes=self._swarm.received_bytes,
             served_bytes=self._swarm.served_bytes,
+            resting_peers=len(self._swarm.links.resting()),
         )
 
     def _prune_cache(self) -> int:

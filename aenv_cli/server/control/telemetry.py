@@ -17,6 +17,7 @@ from aenv_cli.server.control.paging import PAGE_LIMIT
 from aenv_cli.server.dispatch import (
     SURVEY,
 )
+from aenv_cli.server.prometheus import block_registry
 from aenv_cli.server.views import Wire
 
 router = api_router("telemetry")
@@ -73,7 +74,8 @@ def _metric_of(sample: Sample) -> Metric:
 @router.get("/metrics", response_class=PlainTextResponse)
 async def node_metrics(request: Request) -> PlainTextResponse:
     """In Prometheus's text format."""
-    text = generate_latest(service_of(request).registry)
+    service = service_of(request)
+    text = generate_latest(service.registry) + generate_latest(await block_registry(service.node))
     return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
 
 
