@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 from aenv_cli.errors import Forbidden
 
-Grant = Literal["aws", "logins", "host-paths", "host-ports", "private-addresses"]
+Grant = Literal["aws", "logins", "host-ports", "private-addresses"]
 GRANTS: tuple[Grant, ...] = get_args(Grant)
 
 

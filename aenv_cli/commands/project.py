@@ -8,7 +8,7 @@ from aenv_cli.client.projects import ProjectInfo
 from aenv_cli.commands import options
 from aenv_cli.commands.output import Format, for_each, print_json, size, table, wants_json
 
-_GRANTS = "aws, logins, private-addresses, host-ports or host-paths"
+_GRANTS = "aws, logins, private-addresses or host-ports"
 
 
 def _row(project: ProjectInfo) -> list[object]:

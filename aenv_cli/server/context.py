@@ -16,7 +16,7 @@ from aenv_cli.errors import LimitExceeded, NodeStopping
 from aenv_cli.registry.access import Access, RegistryLogin
 from aenv_cli.runtime.agent import Process
 from aenv_cli.runtime.node import Node
-from aenv_cli.runtime.projects import current_caller, is_granted
+from aenv_cli.runtime.projects import is_granted
 from aenv_cli.runtime.records import Sandbox
 from aenv_cli.server.access.transfers import limits_of_caller
 from aenv_cli.server.dispatch import Dispatch, Endpoint
@@ -60,11 +60,8 @@ class Service:
 
 
 def is_local(scope: Scope) -> bool:
-    """Whether the caller may name the host's paths.
-
-    That is the home's owner, who alone can open the unix socket, or a project that they have granted it.
-    """
-    return bool(scope.get(LOCAL)) or "host-paths" in current_caller().grants
+    """Whether the caller is the home's owner, who alone can open the unix socket and name host paths."""
+    return bool(scope.get(LOCAL))
 
 
 def service_of(connection: HTTPConnection) -> Service:

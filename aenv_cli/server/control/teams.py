@@ -3,14 +3,13 @@
 from datetime import datetime
 from typing import Annotated
 
-from fastapi import Header, Request
+from fastapi import Header
 
 from aenv_cli.errors import InvalidInput
 from aenv_cli.runtime.projects import current_project
 from aenv_cli.runtime.tenancy import Key
 from aenv_cli.runtime.tenancy.directory import KEY_PREFIX, new_key
 from aenv_cli.server.context import NodeDep, api_router
-from aenv_cli.server.native import projects
 from aenv_cli.server.views import Text, Wire
 
 router = api_router("teams")
@@ -68,10 +67,10 @@ async def list_keys(node: NodeDep, team: TeamId = "") -> list[TeamKey]:
 
 
 @router.post("/api-keys", status_code=201)
-async def create_key(body: Named, node: NodeDep, request: Request, team: TeamId = "") -> TeamKey:
+async def create_key(body: Named, node: NodeDep, team: TeamId = "") -> TeamKey:
     if not team:
         raise InvalidInput("a key needs a project", hint="send its name as X-Team-ID")
-    key, secret = await projects.new_key(node, request, body.name, team)
+    key, secret = await node.projects.create_key(body.name, team)
     return _team_key(key).model_copy(update={"key": secret})
 
 

@@ -6,12 +6,12 @@ from typing import Annotated
 from fastapi import Request, Response
 from pydantic import Field
 
-from aenv_cli.errors import Conflict, Forbidden, InvalidInput
+from aenv_cli.errors import Conflict, InvalidInput
 from aenv_cli.runtime.build.names import split_tag
 from aenv_cli.runtime.node import Node
 from aenv_cli.runtime.projects import Grant, within
 from aenv_cli.runtime.tenancy import Key, Project
-from aenv_cli.server.context import NodeDep, is_local
+from aenv_cli.server.context import NodeDep
 from aenv_cli.server.dispatch import About, Dispatch
 from aenv_cli.server.native.routing import Body, native_router
 from aenv_cli.server.rows import every_sandbox
@@ -76,22 +76,10 @@ async def _project_row(node: Node, project: Project) -> ProjectRow:
     )
 
 
-def _require_the_homes_owner(request: Request, action: str) -> None:
-    """The operator's key cannot name the host's paths over the network, nor by way of a project."""
-    if not is_local(request.scope):
-        raise Forbidden(f"cannot {action} over the network", hint="run the command on a node's host")
-
-
-async def new_key(node: Node, request: Request, name: str, project: str) -> tuple[Key, str]:
-    if any(one.name == project and "host-paths" in one.grants for one in await node.projects.all()):
-        _require_the_homes_owner(request, "make a key for a project that has the grant host-paths")
-    return await node.projects.create_key(name, project)
-
-
 @router.post("/keys", status_code=201)
-async def create_key(body: NewKey, node: NodeDep, request: Request) -> KeyRow:
+async def create_key(body: NewKey, node: NodeDep) -> KeyRow:
     """No other answer has the `key`. A project that is new is made."""
-    key, secret = await new_key(node, request, body.name, body.project)
+    key, secret = await node.projects.create_key(body.name, body.project)
     return _key_row(key).model_copy(update={"key": secret})
 
 
@@ -113,12 +101,10 @@ async def list_projects(node: NodeDep) -> list[ProjectRow]:
 
 
 @router.patch("/projects")
-async def set_project(project: Text, body: ProjectChange, node: NodeDep, request: Request) -> ProjectRow:
+async def set_project(project: Text, body: ProjectChange, node: NodeDep) -> ProjectRow:
     """Change a project's quotas and grants. One that is new is made."""
     if both := {*body.grant} & {*body.revoke}:
         raise InvalidInput(f"{min(both)} is both granted and revoked", hint="leave one of them out")
-    if "host-paths" in body.grant:
-        _require_the_homes_owner(request, "grant host-paths")
     quotas = body.model_dump(exclude={"grant", "revoke"}, exclude_unset=True)
     return await _project_row(node, await node.projects.set(project, quotas, body.grant, body.revoke))
 
@@ -137,6 +123,7 @@ async def _left_in(node: Node, request: Request, project: str) -> list[str]:
             "sandboxes": any(await every_sandbox(request, Response(), lambda _: True, token="")),
             "templates or snapshots": any(node.snapshots.newest_first(["template", "snapshot"])),
             "volumes": bool(await node.volumes.all()),
+            "networks": bool(await node.networks.all()),
         }
     return [what for what, is_left in found.items() if is_left and project]
 
