@@ -402,6 +402,11 @@ class Sandbox(Record):
         return (self.main and self.main.spec.hostname) or self.id[:12]
 
     @property
+    def shown_template_id(self) -> str:
+        """To E2B's clients a built template has one ID, whichever of its builds a sandbox began from."""
+        return str(self.options.extra.get("templateID") or self.template_id)
+
+    @property
     def newest_disk_id(self) -> str:
         """The snapshot with the newest disk that has been saved."""
         return (self.salvage_id if self.state == "crashed" else None) or self.snapshot_id

@@ -132,11 +132,6 @@ def _present(**fields: object) -> dict[str, object]:
     return {key: value for key, value in fields.items() if value not in (None, "", [])}
 
 
-def shown_template_id(sandbox: Sandbox) -> str:
-    """To E2B's clients a built template has one ID, whichever of its builds a sandbox began from."""
-    return str(sandbox.options.extra.get("templateID") or sandbox.template_id)
-
-
 def connection_of(sandbox: Sandbox, domain: str) -> Connection:
     optional = _present(
         alias=sandbox.template_name,
@@ -145,7 +140,7 @@ def connection_of(sandbox: Sandbox, domain: str) -> Connection:
         domain=domain,
         warnings=list(sandbox.warnings),
     )
-    identity = {"template_id": shown_template_id(sandbox), "sandbox_id": sandbox.id}
+    identity = {"template_id": sandbox.shown_template_id, "sandbox_id": sandbox.id}
     return Connection.model_validate(
         {**identity, "client_id": "aenv", "envd_version": ENVD_VERSION, **optional}
     )
@@ -158,7 +153,7 @@ def e2b_state(sandbox: Sandbox) -> Literal["running", "paused"]:
 
 def listed_fields(sandbox: Sandbox, show_crashed: bool = False) -> dict[str, object]:
     return {
-        "template_id": shown_template_id(sandbox),
+        "template_id": sandbox.shown_template_id,
         "sandbox_id": sandbox.id,
         "client_id": "aenv",
         "started_at": sandbox.started_at,

@@ -69,6 +69,18 @@ def test_a_builds_log_its_tags_and_its_visibility(server, api):
     assert server.api.delete(f"/templates/{template}").status_code == 204
 
 
+def test_a_sandboxs_record_outlasts_it(server):
+    with Sandbox.create("tiny") as sandbox:
+        path, info = f"/unstable/sandboxes/{sandbox.sandbox_id}/record", sandbox.get_info()
+        alive = server.api.get(path).json()
+    size = {"templateID": info.template_id, "cpuCount": info.cpu_count, "memoryMB": info.memory_mb}
+    assert alive.items() >= (size | {"stoppedAt": None, "retentionExpired": False}).items()
+    ended = server.api.get(path).json()
+    assert ended["stoppedAt"] > ended["startedAt"]
+    gone = {"stoppedAt": ended["stoppedAt"], "retentionExpired": True, "eventsRetentionExpired": True}
+    assert ended == alive | gone
+
+
 def test_a_timeout_of_zero_and_a_missing_mcp_gateway_are_explained(server):
     sandbox = Sandbox.create("tiny")
     for start, reason in (

@@ -2,7 +2,7 @@
 
 from aenv_cli.runtime.history.database import HistoryDatabase
 from aenv_cli.runtime.history.events import Events, NodeEvent
-from aenv_cli.runtime.history.models import Removal, SandboxHistory, Step, step_name
+from aenv_cli.runtime.history.models import Removal, SandboxHistory, Step, Summary, step_name
 from aenv_cli.runtime.history.references import StepReferences
 from aenv_cli.runtime.history.retention import Retention
 from aenv_cli.runtime.history.service import History
@@ -20,6 +20,7 @@ __all__ = [
     "Step",
     "StepReferences",
     "StepSnapshots",
+    "Summary",
     "publish_change",
     "step_name",
 ]

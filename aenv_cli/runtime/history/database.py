@@ -9,7 +9,7 @@ from pathlib import Path
 
 from aenv_cli.errors import AenvError, Incompatible
 from aenv_cli.runtime.catalog.lookup import of_caller
-from aenv_cli.runtime.history.models import Removal, SandboxHistory, Step
+from aenv_cli.runtime.history.models import Removal, SandboxHistory, Step, Summary
 from aenv_cli.runtime.projects import qualified
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,10 @@ MIGRATIONS = [
     CREATE INDEX removals_by_name ON removals (name) WHERE name != '';
     CREATE INDEX removals_by_time ON removals (time);
     """,
-    "ALTER TABLE removals ADD COLUMN project TEXT NOT NULL DEFAULT ''",
+    """
+    ALTER TABLE removals ADD COLUMN project TEXT NOT NULL DEFAULT '';
+    ALTER TABLE removals ADD COLUMN summary TEXT;
+    """,
 ]
 
 
@@ -125,9 +128,10 @@ class HistoryDatabase:
 
     def add_removal(self, removal: Removal) -> None:
         name = qualified(removal.name, removal.project)
-        row = (removal.sandbox_id, name, removal.time.timestamp(), removal.cause, removal.project)
+        summary = removal.summary and removal.summary.model_dump_json()
+        row = (removal.sandbox_id, name, removal.time.timestamp(), removal.cause, removal.project, summary)
         with self._writing():
-            self._db.execute("REPLACE INTO removals VALUES (?, ?, ?, ?, ?)", row)
+            self._db.execute("REPLACE INTO removals VALUES (?, ?, ?, ?, ?, ?)", row)
 
     def removal(self, reference: str) -> Removal | None:
         """Find a removed sandbox by its ID, a unique prefix of that, or as the last to have had a name."""
@@ -141,9 +145,15 @@ class HistoryDatabase:
         )
         if len(rows) != 1:
             return None
-        sandbox_id, key, seconds, cause, project = rows[0]
-        name, time = key.rpartition("~")[2], datetime.fromtimestamp(seconds, UTC)
-        return Removal(sandbox_id=sandbox_id, name=name, time=time, cause=cause, project=project)
+        sandbox_id, key, seconds, cause, project, summary = rows[0]
+        return Removal(
+            sandbox_id=sandbox_id,
+            name=key.rpartition("~")[2],
+            time=datetime.fromtimestamp(seconds, UTC),
+            cause=cause,
+            project=project,
+            summary=summary and Summary.model_validate_json(summary),
+        )
 
     def outdated(self, before: datetime) -> list[str]:
         """The sandboxes that were removed before a time, and the oldest of too many."""

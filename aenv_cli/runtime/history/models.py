@@ -32,17 +32,40 @@ class Step(Record):
         return self.model_copy(update=changes)
 
 
+class Summary(Record):
+    """What a sandbox was made of, which outlasts its record."""
+
+    template_id: str
+    template_name: str
+    started_at: datetime
+    cpus: int
+    memory_mb: int
+    disk_mb: int
+
+    @classmethod
+    def of(cls, sandbox: Sandbox) -> "Summary":
+        facts = sandbox.model_dump(include=set(cls.model_fields))
+        return cls.model_validate(facts | {"template_id": sandbox.shown_template_id})
+
+
 class Removal(Record):
     sandbox_id: str
     name: str = ""
     time: datetime
     cause: str
     project: str = ""
+    # An older node has noted none.
+    summary: Summary | None = None
 
     @classmethod
     def of(cls, sandbox: Sandbox, cause: str) -> "Removal":
         return cls(
-            sandbox_id=sandbox.id, name=sandbox.options.name, time=now(), cause=cause, project=sandbox.project
+            sandbox_id=sandbox.id,
+            name=sandbox.options.name,
+            time=now(),
+            cause=cause,
+            project=sandbox.project,
+            summary=Summary.of(sandbox),
         )
 
 

@@ -99,7 +99,7 @@ _ROUTES = {
         GET /templates/{reference:path}/tags/groups
         GET /templates/{reference:path}/tags/{tag}/assignments
         POST /templates/{rest:path}
-        GET /unstable/sandboxes/{rest}/record
+        GET /unstable/sandboxes/{sandbox_id}/record
         GET /v2/sandboxes
         POST /v2/sandboxes/{sandbox_id}/connect
         GET /v2/sandboxes/{sandbox_id}/logs

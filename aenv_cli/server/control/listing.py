@@ -13,7 +13,7 @@ from aenv_cli.runtime.records import Sandbox, SandboxState, is_id
 from aenv_cli.server.context import api_router
 from aenv_cli.server.control.paging import PAGE_LIMIT, Limit, NextToken
 from aenv_cli.server.rows import every_sandbox, sandbox_page
-from aenv_cli.server.views import Listed, e2b_state, listed_of, shown_template_id
+from aenv_cli.server.views import Listed, e2b_state, listed_of
 
 router = api_router("sandboxes")
 
@@ -52,7 +52,7 @@ async def list_sandboxes(
         return (
             e2b_state(row) in words
             and has_metadata(row)
-            and (not template or bool(spellings & {shown_template_id(row), row.template_name}))
+            and (not template or bool(spellings & {row.shown_template_id, row.template_name}))
             and (not started_after or row.started_at >= started_after)
         )
 

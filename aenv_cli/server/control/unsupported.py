@@ -30,10 +30,3 @@ async def older_builds() -> None:
         "aenv does not offer E2B's first way to build, which pushes an image to E2B's registry",
         hint="use an SDK's Template.build, or `aenv build`",
     )
-
-
-@router.get("/unstable/sandboxes/{rest}/record", include_in_schema=False)
-async def record() -> None:
-    raise Unsupported(
-        "aenv keeps no record of a sandbox that has ended", hint="GET /sandboxes/{id} describes any other"
-    )

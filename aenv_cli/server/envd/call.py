@@ -12,7 +12,6 @@ from aenv_cli.runtime.agent import User
 from aenv_cli.runtime.machine.guest import Guest
 from aenv_cli.runtime.node import Node
 from aenv_cli.runtime.records import Sandbox
-from aenv_cli.server.views import shown_template_id
 
 
 def valid_text(text: str) -> str:
@@ -44,7 +43,7 @@ class Call:
 
     @property
     def env(self) -> dict[str, str]:
-        ours = {"E2B_SANDBOX_ID": self.sandbox.id, "E2B_TEMPLATE_ID": shown_template_id(self.sandbox)}
+        ours = {"E2B_SANDBOX_ID": self.sandbox.id, "E2B_TEMPLATE_ID": self.sandbox.shown_template_id}
         return {"E2B_SANDBOX": "true", **self.guest.env, **ours}
 
     def number(self, header: str) -> int:
