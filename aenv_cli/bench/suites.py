@@ -20,6 +20,7 @@ SUITES = {
     "rollouts": False,
     "fio": False,
     "lazy": False,
+    "volumes": False,
     "chains": False,
     "snapshots": False,
     "conversion": False,

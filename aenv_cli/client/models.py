@@ -160,6 +160,7 @@ class Problem:
     # What needs it, by name where it has one.
     snapshots: list[str]
     sandboxes: list[str]
+    volumes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,14 @@ class Checked:
     @classmethod
     def parse(cls, raw: Json) -> Self:
         problems = [
-            Problem(one["outcome"], one["subject"], one["detail"], one["snapshots"], one["sandboxes"])
+            Problem(
+                one["outcome"],
+                one["subject"],
+                one["detail"],
+                one["snapshots"],
+                one["sandboxes"],
+                one.get("volumes", []),
+            )
             for one in raw["problems"]
         ]
         return cls(raw["snapshots"], raw["layers"], problems)

@@ -18,6 +18,7 @@ from aenv_cli.cluster.ownership.checkpoints import take_checkpoints
 from aenv_cli.cluster.ownership.index import SandboxIndex
 from aenv_cli.cluster.ownership.removals import Removals
 from aenv_cli.cluster.ownership.sync import OwnerSync
+from aenv_cli.cluster.ownership.volumes import EtcdVolumes
 from aenv_cli.cluster.peers import Peers
 from aenv_cli.cluster.scheduling.admission import Admission
 from aenv_cli.cluster.scheduling.drain import drain
@@ -77,7 +78,8 @@ class Cluster:
 
         coordinator = EtcdCoordinator(lease.member, fence, admission, forks, shared, sync, index, removals)
         self.projects = EtcdProjectStore(etcd, lease, members, peers, sync)
-        self.node = Node(core, coordinator, project_store=self.projects)
+        self._volumes = EtcdVolumes(core, config, etcd, lease, roots, index, members, peers)
+        self.node = Node(core, coordinator, volume_directory=self._volumes, project_store=self.projects)
 
         sandboxes = self.node.sandboxes
         self.migrations = Migrations(
@@ -132,6 +134,7 @@ class Cluster:
         await self.members.refresh()
         await self._roster.refresh()
         self.shared.review()
+        await self._volumes.take_in()
         for what, seconds, duty in self._duties():
             keep(_repeat(what, seconds, duty), what)
         stack.push_async_callback(self._finish_uploads)

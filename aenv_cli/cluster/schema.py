@@ -26,6 +26,7 @@ LIBRARY, LIBRARY_CHANGED, LIBRARY_SHRANK = "library/", "library-changed", "libra
 PROJECTS = "projects"
 # Below a project's prefix, beside its own `sandboxes/`, `oldest/` and `newest/`.
 LIVE, STARTING, ADMITTED = "live/", "starting/", "admitted"
+VOLUMES, VOLUME_NAMES, VOLUME_CLAIMS = "volumes/", "volume-names/", "volume-claims/"
 LOCKS, PINS = "locks/", "pins/"
 
 

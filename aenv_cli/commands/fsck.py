@@ -16,8 +16,9 @@ def fsck(
 ) -> int:
     """Verify the catalog and the layers.
 
-    A damaged layer is fetched again if a store has it. Otherwise the snapshots and sandboxes that need it are
-    named, and nothing is removed. It exits with 1 if a problem remains. Sandboxes may run meanwhile.
+    A damaged layer is fetched again if a store has it. Otherwise the snapshots, sandboxes and volumes that
+    need it are named, and nothing is removed. It exits with 1 if a problem remains. Sandboxes may run
+    meanwhile.
 
     $ aenv fsck
     $ aenv fsck --deep --output json
@@ -29,8 +30,8 @@ def fsck(
     else:
         for problem in report.problems:
             print(printable(f"{problem.outcome}: {problem.subject}: {problem.detail}"))
-            for noun, names in (("snapshots", problem.snapshots), ("sandboxes", problem.sandboxes)):
-                if names:
+            for noun in ("snapshots", "sandboxes", "volumes"):
+                if names := getattr(problem, noun):
                     print(printable(f"    {noun}: {', '.join(names)}"))
     repaired = sum(problem.outcome == "repaired" for problem in report.problems)
     verdict = (

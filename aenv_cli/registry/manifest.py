@@ -53,6 +53,7 @@ class HeldVolume(Record):
     lease: str = Field(max_length=64)
     mode: Literal["exclusive", "ro"]
     size_mb: int
+    labels: dict[str, str] = {}
     # How it is mounted. The drive itself is writable, so that a reader can replay a journal in private.
     read_only: bool = False
     seed: bool = False

@@ -116,7 +116,7 @@ class Node:
         )
         self.pushes = Pushes(core.settings, compactor, transfers)
         volume_directory = volume_directory or LocalDirectory(core)
-        contents = Contents(core, volume_directory)
+        contents = Contents(core, volume_directory, compactor, in_cluster=in_cluster)
         claims = Claims(core, volume_directory, contents, stopper.end_machine)
         self.volumes = Volumes(core, volume_directory, contents, claims, self.pushes)
         self.container_volumes = ContainerVolumes(self.volumes)
@@ -190,7 +190,7 @@ class Node:
         )
         # A cluster would take a template's eviction for its removal.
         eviction = Eviction(core, compactor, self.templates, self.projects, evicts_templates=not in_cluster)
-        self.disk_usage = DiskUsage(core, compactor, eviction, self.volumes.folders)
+        self.disk_usage = DiskUsage(core, compactor, eviction, self.volumes)
         self.disk_quota = DiskQuota(project_store, catalog, core.layers, [uploads.disk_use])
         self.block_traffic = partial(block_traffic, core.supervisor)
         self.fsck = Fsck(core, self.volumes.folders)

@@ -4,12 +4,13 @@ import logging
 import time
 
 from aenv_cli.cluster.etcd import Etcd
-from aenv_cli.cluster.schema import LIBRARY, LOCKS, NODES, ClusterConfig
-from aenv_cli.cluster.store.roots import SHARED, Roots, root_name
+from aenv_cli.cluster.schema import LIBRARY, LOCKS, NODES, VOLUMES, ClusterConfig, parse
+from aenv_cli.cluster.store.roots import SHARED, Roots, root_name, volume_root
 from aenv_cli.cluster.store.snapshots import SNAPSHOT
 from aenv_cli.registry.stores import collect_store, layout
 from aenv_cli.runtime.snapshot.transfers import NODE_ACCESS
 from aenv_cli.runtime.tasks import in_thread
+from aenv_cli.runtime.volumes import Volume
 
 log = logging.getLogger(__name__)
 
@@ -36,5 +37,16 @@ async def collect(etcd: Etcd, config: ClusterConfig, roots: Roots, grace_seconds
         is_needed = (LIBRARY + SNAPSHOT + snapshot_id if holder == SHARED else NODES + holder) in known
         if not is_needed and time.time() - root.modified > _ORPHAN_SECONDS:
             await roots.delete(root_name(config, holder, snapshot_id))
+    await _delete_orphaned_contents(etcd, config, roots)
     freed = await in_thread(lambda _: collect_store(config.store, NODE_ACCESS, grace_seconds=grace_seconds))
     log.info("freed %d objects and %d bytes of the store", freed.objects, freed.bytes)
+
+
+async def _delete_orphaned_contents(etcd: Etcd, config: ClusterConfig, roots: Roots) -> None:
+    prefix = layout.SNAPSHOTS + volume_root(config, "")
+    stored = await in_thread(lambda _: roots.store.entries(prefix))
+    needed = {parse(Volume, item).snapshot_id for item in await etcd.read(etcd.under(VOLUMES))}
+    for root in stored:
+        snapshot_id = root.key.removeprefix(prefix).removesuffix(".json")
+        if snapshot_id not in needed and time.time() - root.modified > _ORPHAN_SECONDS:
+            await roots.delete(volume_root(config, snapshot_id))

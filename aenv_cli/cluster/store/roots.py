@@ -30,6 +30,11 @@ def root_name(config: ClusterConfig, holder: str, snapshot_id: str) -> str:
     return f"cluster-{config.id}-{holder}-{snapshot_id}"
 
 
+def volume_root(config: ClusterConfig, snapshot_id: str) -> str:
+    """Apart from the others, which an older node deletes if it does not know their holder."""
+    return f"volume-{config.id}-{snapshot_id}"
+
+
 class Roots:
     def __init__(self, core: Core, config: ClusterConfig) -> None:
         self._core = core
@@ -63,7 +68,7 @@ class Roots:
             size=snapshot.size,
         )
 
-    async def _push(self, snapshot: Snapshot, root: str, *, with_prefetch: bool = False) -> None:
+    async def push(self, snapshot: Snapshot, root: str, *, with_prefetch: bool = False) -> None:
         url = f"{self._config.store}/{root}"
         holder = self._core.node_id
         await self._core.transfers.push(
@@ -81,7 +86,7 @@ class Roots:
                     async with self._uploads:
                         snapshot = self._core.snapshots.get(snapshot_id)
                         self._record(snapshot_id, self._layers_of.get(snapshot_id, []))
-                        await self._push(snapshot, stored.root)
+                        await self.push(snapshot, stored.root)
                     self._record(snapshot_id, snapshot.manifest.layers)
                 return stored
 
@@ -100,7 +105,7 @@ class Roots:
         """Upload a template or a user's snapshot under a root that belongs to the cluster."""
         stored = self._stored(snapshot, SHARED)
         with self._core.snapshots.pinning(snapshot.id):
-            await self._push(snapshot, stored.root, with_prefetch=snapshot.kind == "template")
+            await self.push(snapshot, stored.root, with_prefetch=snapshot.kind == "template")
         cache_key = self._core.catalog.snapshots.cache_key(snapshot.id)
         return stored.model_copy(
             update={"kind": snapshot.kind, "source": snapshot.source, "cache_key": cache_key}

@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from aenv_cli.registry.manifest import Manifest
+from aenv_cli.runtime.catalog.volumes import Volume
 from aenv_cli.runtime.records import Sandbox
 
 
@@ -33,6 +34,7 @@ def audit(path: Path) -> Audit:
             _audit_links(db, found)
             _audit_snapshots(db, found)
             _audit_sandboxes(db, found)
+            _audit_volumes(db, found)
     except sqlite3.DatabaseError as error:
         found.faults.append(str(error))
     return found
@@ -69,3 +71,14 @@ def _audit_sandboxes(db: sqlite3.Connection, found: Audit) -> None:
             continue
         if columns != [sandbox.state, sandbox.snapshot_id, sandbox.salvage_id]:
             found.faults.append(f"the record of sandbox {sandbox_id} disagrees with its index")
+
+
+def _audit_volumes(db: sqlite3.Connection, found: Audit) -> None:
+    for key, snapshot_id, text in db.execute("SELECT name, ifnull(snapshot, ''), record FROM volumes"):
+        try:
+            volume = Volume.model_validate_json(text)
+        except ValidationError:
+            found.faults.append(f"the record of volume {key} cannot be read")
+            continue
+        if (key, snapshot_id) != (volume.key, volume.snapshot_id):
+            found.faults.append(f"the record of volume {key} disagrees with its index")

@@ -337,8 +337,10 @@ class SnapshotTable:
         return dict(self._db.execute("SELECT kind, count(*) FROM snapshots GROUP BY kind"))
 
     def layer_kinds(self) -> list[tuple[str, str]]:
+        """A volume's content counts as of the kind "volume"."""
         query = """WITH RECURSIVE used (link, kind) AS (
-                SELECT top, kind FROM chains JOIN snapshots ON id = snapshot
+                SELECT top, iif(id IN (SELECT snapshot FROM volumes), 'volume', kind)
+                FROM chains JOIN snapshots ON id = snapshot
                 UNION SELECT below, kind FROM used JOIN links ON id = link
             ) SELECT layer, kind FROM used JOIN links ON id = link"""
         return self._db.execute(query).fetchall()

@@ -34,6 +34,7 @@ class Problem(Record):
     # What cannot start without it, by name where it has one.
     snapshots: tuple[str, ...] = ()
     sandboxes: tuple[str, ...] = ()
+    volumes: tuple[str, ...] = ()
 
 
 class Report(Record):
@@ -190,4 +191,5 @@ class _LayerCheck:
             detail=detail,
             snapshots=tuple(sorted(snapshot.label for snapshot in visible)),
             sandboxes=tuple(sorted({sandbox.options.name or sandbox.id for sandbox in sandboxes})),
+            volumes=tuple(sorted(one.label for user in users for one in catalog.volumes.based_on(user))),
         )

@@ -9,12 +9,13 @@ from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.maintenance.eviction import Eviction
 from aenv_cli.runtime.records import STATES
 from aenv_cli.runtime.snapshot.compaction import Compactor
-from aenv_cli.runtime.volumes import FolderVolumes
+from aenv_cli.runtime.volumes import Volumes
 
 # A layer that several kinds need counts for the first of them.
 _KINDS = {
     "template": "templates",
     "snapshot": "snapshots",
+    "volume": "block volumes",
     "internal": "sandboxes",
     "cached": "cached boots and build steps",
 }
@@ -28,8 +29,9 @@ class Usage:
 
 
 class DiskUsage:
-    def __init__(self, core: Core, compactor: Compactor, eviction: Eviction, folders: FolderVolumes) -> None:
-        self._folders = folders
+    def __init__(self, core: Core, compactor: Compactor, eviction: Eviction, volumes: Volumes) -> None:
+        self._volumes = volumes
+        self._folders = volumes.folders
         self._core = core
         self._catalog = core.catalog
         self._layers = core.layers
@@ -41,6 +43,7 @@ class DiskUsage:
         """Count each byte of the home's layers and cache once."""
         counts = Counter(self._catalog.snapshots.count_by_kind())
         counts["internal"] = sum(map(self._catalog.sandboxes.count, STATES))
+        counts["volume"] = sum(volume.kind == "block" for volume in self._catalog.volumes.all())
         kinds_of: defaultdict[str, set[str]] = defaultdict(set)
         for layer, kind in self._catalog.snapshots.layer_kinds():
             kinds_of[layer].add(kind)
@@ -51,7 +54,11 @@ class DiskUsage:
                 first = next((kind for kind in _KINDS if kind in kinds_of[layer]), "internal")
                 sizes[first] += bytes_on_disk(self._layers.path(layer))
             sizes["internal"] += bytes_on_disk(self._layers.root / "writable")
-            rows = [Usage(what, counts[kind], sizes[kind]) for kind, what in _KINDS.items()]
+            rows = [
+                Usage(what, counts[kind], sizes[kind])
+                for kind, what in _KINDS.items()
+                if kind != "volume" or counts[kind]
+            ]
             remote = sum(not self._layers.is_local(layer) for layer in kinds_of if kinds_of[layer])
             return [*rows, Usage("cache of remote layers", remote, bytes_on_disk(self._core.home.cache))]
 
@@ -61,6 +68,7 @@ class DiskUsage:
     async def collect(self, *, cached_too: bool = False) -> int:
         """Free what nothing refers to, and return the bytes. `cached_too` adds what can be made again."""
         before = sum(row.bytes for row in await self.usage())
+        await self._volumes.prune(expired=True)
         await self._folders.collect()
         await self._core.launcher.clear()
         await asyncio.sleep(0)  # Their leases report on the next turn of the loop.

@@ -4,9 +4,7 @@ A guest sees only the drives that it booted with. So a template boots once more 
 with that many empty drives, and a start puts the volumes' layers behind those.
 """
 
-import hashlib
 import logging
-import re
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
@@ -17,12 +15,12 @@ from aenv_cli.registry.layers import Lease
 from aenv_cli.registry.manifest import Drive, HeldVolume, LayerChain, Manifest
 from aenv_cli.runtime.catalog.volumes import Volume
 from aenv_cli.runtime.core import Core
-from aenv_cli.runtime.projects import unscoped
-from aenv_cli.runtime.records import NAME_LIMIT, Mount, Sandbox, Snapshot, new_id, now
+from aenv_cli.runtime.records import Mount, Sandbox, Snapshot
 from aenv_cli.runtime.snapshot.service import derive
 from aenv_cli.runtime.templates import DRIVE_LIMIT, Templates
 from aenv_cli.runtime.volumes.claims import Claims, is_holding
 from aenv_cli.runtime.volumes.contents import Contents
+from aenv_cli.runtime.volumes.copies import copies_of, copy_id
 from aenv_cli.runtime.volumes.directory import Directory
 from aenv_cli.runtime.volumes.paths import check_nesting, checked
 from aenv_cli.runtime.volumes.service import Volumes
@@ -190,53 +188,34 @@ class Attachments:
     async def _inherited(self, start: _Start, mount: Mount, saved: Drive | None) -> tuple[Volume, LayerChain]:
         """Share a volume that the sandbox only reads and that is as the snapshot has it. Copy any other."""
         sandbox, is_fork = start.sandbox, bool(mount.volume)
-        original = await self._directory.get(mount.volume_id)
-        copy_id = _copy_id(sandbox, mount, saved)
+        own_id = copy_id(sandbox, mount.volume_id, saved.holds if saved else None)
         # Another member of its network, or an earlier attempt, may have made the copy.
-        if await self._directory.get(copy_id):
-            volume = await self._acquire(start, copy_id, mount)
-            has_memory = saved and start.snapshot.manifest.frozen and is_holding(sandbox)
+        if await self._directory.get(own_id):
+            volume = await self._acquire(start, own_id, mount)
+            has_memory = start.snapshot.manifest.frozen and is_holding(sandbox)
             is_own = has_memory or not volume.snapshot_id
             return volume, saved.volume if saved and is_own else await self._content(start, volume)
-        if not saved:  # Its parent was a container that had not started yet.
-            with unscoped():
-                original = await self._claims.saved(await self._volumes.find(mount.volume_id))
+        original = await self._directory.get(mount.volume_id)
+        if not saved:  # It is the copy of a container that had not started yet.
+            original = await self._claims.saved(await self._volumes.find(mount.volume_id))
             saved = _drive(original, mount, await self._content(start, original))
         may_share = original and original.project == sandbox.project and (is_fork or original.mode == "ro")
         if original and may_share and mount.read_only and _is_leased(saved, original):
             with suppress(Conflict, NotFound):  # A writer or a removal has come first.
                 return await self._acquire(start, original.id, mount), saved.volume
-        try:
-            return await self._copy(start, copy_id, mount, saved), saved.volume
-        except Conflict:
-            if not await self._directory.get(copy_id):
-                raise
-            return await self._acquire(start, copy_id, mount), saved.volume
+        return await self._copy(start, own_id, mount, saved), saved.volume
 
-    async def _copy(self, start: _Start, copy_id: str, mount: Mount, saved: Drive) -> Volume:
-        held, sandbox = saved.holds, start.sandbox
-        assert held
-        stem = re.sub(r"-[0-9a-f]{12}$", "", saved.name)[: NAME_LIMIT - 13]
-        copy = Volume(
-            id=copy_id,
-            name=f"{stem}-{copy_id[:12]}",
-            project=sandbox.project,
-            kind="block",
-            created_at=now(),
-            mode=held.mode,
-            size_mb=held.size_mb,
-            source=saved.name,
-            origin=held.origin,
-            lease=new_id(),
-            made_for=sandbox.id,
-        )
-        claim = self._claims.new(sandbox.id, read_only=mount.read_only)
-        start.claimed.append(copy_id)
-        if mount.read_only:
-            return await self._contents.add(copy, saved.volume, claim)
-        # Its content stays in its writer's drive, so that a fork waits for no flush and no upload.
-        await self._directory.add(copy := copy.but(writer=sandbox.id), claim)
-        return copy
+    async def _copy(self, start: _Start, own_id: str, mount: Mount, saved: Drive) -> Volume:
+        claim = self._claims.new(start.sandbox.id, read_only=mount.read_only)
+        start.claimed.append(own_id)
+        for copy in copies_of(saved, start.sandbox, own_id):
+            with suppress(Conflict):  # The name or the ID is taken.
+                if mount.read_only:
+                    return await self._contents.add(copy, saved.volume, claim)
+                # Its content stays in its writer's drive, so that a fork waits for no flush and no upload.
+                await self._directory.add(copy := copy.but(writer=start.sandbox.id), claim)
+                return copy
+        return await self._acquire(start, own_id, mount)
 
     async def _manifest_with(self, start: _Start, drives: list[Drive]) -> Manifest | None:
         """Return the manifest of a snapshot that has these drives, or None if the one at hand has."""
@@ -292,6 +271,7 @@ def _drive(volume: Volume, mount: Mount, disk: LayerChain) -> Drive:
         lease=volume.lease,
         mode=volume.mode,
         size_mb=volume.size_mb,
+        labels=volume.labels,
         read_only=mount.read_only,
         seed=mount.seed,
     )
@@ -311,16 +291,6 @@ def _is_alike(old: Drive, new: Drive) -> bool:
     """Whether a guest that has one of them mounted could not tell the other from it."""
     assert old.holds and new.holds
     return (old.volume, old.sub_path, old.holds.read_only) == (new.volume, new.sub_path, new.holds.read_only)
-
-
-def _copy_id(sandbox: Sandbox, mount: Mount, saved: Drive | None) -> str:
-    """Those who must get the same copy of a volume arrive at the same ID."""
-    networks = [membership.network_id for membership in sandbox.options.networks]
-    if saved and saved.holds and saved.holds.mode == "ro":
-        scope = f"project {sandbox.project} {saved.holds.lease}"
-    else:
-        scope = min(networks) if networks and mount.volume else sandbox.id
-    return hashlib.sha256(f"{mount.volume_id} {scope}".encode()).hexdigest()[:20]
 
 
 def _check_drives(mounts: list[Mount], manifest: Manifest) -> None:

@@ -5,17 +5,24 @@ from contextlib import asynccontextmanager
 
 from aenv_cli.errors import CorruptData
 from aenv_cli.registry.manifest import LayerChain, Manifest
+from aenv_cli.registry.progress import no_progress
 from aenv_cli.runtime.catalog.volumes import Claim, Volume
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.machine.drives import VOLUME_DRIVE_BYTES
 from aenv_cli.runtime.records import Snapshot, new_id, now
+from aenv_cli.runtime.snapshot.compaction import Compactor
 from aenv_cli.runtime.volumes.directory import Directory
+
+# Marks the snapshots whose layers may be merged though this node has to fetch them for that.
+_SOURCE = "volume"
 
 
 class Contents:
     """What these methods have stored survives a power cut once they return."""
 
-    def __init__(self, core: Core, directory: Directory) -> None:
+    def __init__(self, core: Core, directory: Directory, compactor: Compactor, *, in_cluster: bool) -> None:
+        self._compactor = compactor
+        self._in_cluster = in_cluster
         self._catalog = core.catalog
         self._snapshots = core.snapshots
         self._directory = directory
@@ -52,7 +59,9 @@ class Contents:
         drive = LayerChain(size=VOLUME_DRIVE_BYTES, layers=disk.layers)
         manifest = Manifest(id=new_id(), created=now(), cpus=1, memory_mb=128, disk=drive)
         with self._snapshots.pinning(manifest.id):
-            self._snapshots.add(Snapshot(manifest=manifest, kind="internal"))
+            self._snapshots.add(Snapshot(manifest=manifest, kind="internal", source=_SOURCE))
             await self._snapshots.flush()
+            if self._in_cluster:  # There the earlier layers are in the store only, and would pile up.
+                await self._compactor.before_push(manifest.id, _SOURCE, no_progress)
             yield manifest.id
             await self._snapshots.flush()

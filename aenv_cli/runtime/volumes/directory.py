@@ -46,7 +46,7 @@ class Directory(Protocol):
     async def claims(self, volume_id: str) -> list[Claim]: ...
 
     async def add(self, volume: Volume, claim: Claim | None = None) -> None:
-        """Raise Conflict if its name is taken. The caller pins its content."""
+        """Raise Conflict if its name or its ID is taken. The caller pins its content."""
 
     async def replace(self, before: Volume, after: Volume, claim: Claim | None = None) -> bool:
         """Return False, and do nothing, if the volume has changed since `before` was read."""
@@ -82,6 +82,8 @@ class LocalDirectory:
         return self._table.claims(volume_id)
 
     async def add(self, volume: Volume, claim: Claim | None = None) -> None:
+        if self._table.get(volume.id) or self._table.named(volume.key):
+            raise name_taken(volume)
         self._put(volume, claim)
 
     async def replace(self, before: Volume, after: Volume, claim: Claim | None = None) -> bool:
@@ -94,8 +96,6 @@ class LocalDirectory:
 
     def _put(self, volume: Volume, claim: Claim | None) -> None:
         with self._catalog.transaction():
-            if (holder := self._table.named(volume.key)) and holder.id != volume.id:
-                raise name_taken(volume)
             self._table.put(volume)
             if claim:
                 self._table.put_claim(volume.id, claim)

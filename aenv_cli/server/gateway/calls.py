@@ -13,6 +13,7 @@ from starlette.responses import Response
 from aenv_cli.cluster import Cluster, swarm
 from aenv_cli.cluster.cluster import AskLoad
 from aenv_cli.cluster.ownership.removals import AskRemoval
+from aenv_cli.cluster.ownership.volumes import Answered
 from aenv_cli.cluster.peers import PEER_PATH
 from aenv_cli.cluster.scheduling.forks import Children
 from aenv_cli.cluster.scheduling.handover import Copy
@@ -21,6 +22,7 @@ from aenv_cli.cluster.schema import Member
 from aenv_cli.cluster.tenancy import AskDisk
 from aenv_cli.errors import AenvError, InvalidInput, NotFound, Unauthorized
 from aenv_cli.registry.manifest import Record
+from aenv_cli.runtime.volumes.directory import Question
 from aenv_cli.server.control.paging import PAGE_LIMIT
 from aenv_cli.server.errors import json_response
 from aenv_cli.server.traffic.tokens import AccessTokens, Signature, caller_of
@@ -72,6 +74,8 @@ class Calls:
             reply = await cluster.node.disk_quota.here(AskDisk.model_validate_json(body).project)
         elif verb == "removal":
             reply = cluster.removals.answer(AskRemoval.model_validate_json(body))
+        elif verb == "volume":
+            reply = Answered(standing=await cluster.node.volumes.answer(Question.model_validate_json(body)))
         elif verb == "signer":
             signature = Signature(**Signed.model_validate_json(body).model_dump())
             # Apart from the clients on that node's host, whose turns may be waiting for that node.
