@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,15 +12,12 @@ from aenv_cli.cluster.work_queue import WorkQueue, finished
 from aenv_cli.errors import AenvError, Unsupported
 from aenv_cli.files import socket_address
 from aenv_cli.runtime.core import Core
+from aenv_cli.runtime.storage.swarm.pace import Pace
 from aenv_cli.runtime.storage.swarm.protocol import SWARM_SOCKET, Peer, Reply, Roster
 
 VERB = "swarm"
-# What a node serves to its peers at most. A small answer counts as the least, so 1,000 of them a second.
-BYTES_PER_SECOND, _LEAST_BYTES = 250 << 20, 256 << 10
-MAX_REQUESTS = 256
-# A peer that would wait longer for its turn is told to ask elsewhere.
-_QUEUE_SECONDS = 0.2
-_BURST_SECONDS = 0.1
+# The storage process limits the bytes.
+REQUESTS_PER_SECOND, MAX_REQUESTS = 1000, 256
 _RELAY_SECONDS = 5
 _BUSY = Reply(is_busy=True).line()
 
@@ -32,20 +28,15 @@ class Relay:
     def __init__(self, run_dir: Path) -> None:
         self._socket = run_dir / SWARM_SOCKET
         self._under_way = 0
-        self._free_at = 0.0
+        self._pace = Pace(REQUESTS_PER_SECOND)
 
     async def answer(self, request: bytes) -> bytes:
-        if self._under_way >= MAX_REQUESTS or self._free_at - time.monotonic() > _QUEUE_SECONDS:
+        if self._under_way >= MAX_REQUESTS or (delay := self._pace.reserve(1)) is None:
             return _BUSY
         self._under_way += 1
         try:
-            reply = await self._ask(request)
-            now = time.monotonic()
-            turn = max(self._free_at, now - _BURST_SECONDS)
-            self._free_at = turn + max(len(reply), _LEAST_BYTES) / BYTES_PER_SECOND
-            if turn > now:
-                await asyncio.sleep(turn - now)
-            return reply
+            await asyncio.sleep(delay)
+            return await self._ask(request)
         finally:
             self._under_way -= 1
 

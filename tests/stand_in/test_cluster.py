@@ -60,7 +60,7 @@ def has_data(sandbox) -> bool:
     return sandbox.exec("cat /dev/shm/data /data", check=True).stdout == DATA + DATA[::-1]
 
 
-@pytest.mark.parametrize("state", ["running", "paused"])
+@pytest.mark.parametrize("state", ["running", pytest.param("paused", marks=pytest.mark.long)])
 def test_a_drain_hands_the_data_over_and_the_store_has_it_too(cluster, state):
     source, target, heir = cluster.hosts
     sandbox = filled_on(cluster, source)

@@ -1,6 +1,7 @@
 """Storage code of several nodes in one process, each behind an HTTP server that stands for its node."""
 
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from aenv_cli.runtime.storage.fetcher import Fetcher
 from aenv_cli.runtime.storage.swarm.protocol import REQUEST, Peer, Read, Roster
 from aenv_cli.runtime.storage.swarm.service import Swarm
 from tests.registry.hosts import DISK_SIZE, Host
-from tests.support.servers import QuietHandler, http_server
+from tests.support.servers import Certificate, QuietHandler, http_server
 
 MIB = 1 << 20
 # Gets the handler and the honest reply, and answers in some other way.
@@ -22,7 +23,9 @@ Fault = Callable[[QuietHandler, bytes], None]
 
 
 class Member(Host):
-    def __init__(self, folder: Path, stack: ExitStack, cache_bytes: int = 256 * MIB) -> None:
+    def __init__(
+        self, folder: Path, stack: ExitStack, cache_bytes: int = 256 * MIB, tls: Certificate | None = None
+    ) -> None:
         super().__init__(folder, stack.enter_context(LayerStore(folder / "layers").lease()))
         self.id = folder.name
         self.cache = DiskCache(folder / "cache", cache_bytes)
@@ -32,13 +35,24 @@ class Member(Host):
         self.fault: Fault | None = None
         self.fails_all = False
         self.requests: list = []
-        self.url = f"http://{stack.enter_context(http_server(self._handler()))}/"
+        self.url = f"{'https' if tls else 'http'}://{stack.enter_context(http_server(self._handler(tls)))}/"
         stack.callback(self.swarm.update, Roster())
 
-    def _handler(self) -> type[QuietHandler]:
+    def _handler(self, tls: Certificate | None) -> type[QuietHandler]:
         member = self
 
         class Handler(QuietHandler):
+            def setup(self):
+                if tls:
+                    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+                    context.load_cert_chain(tls.cert, tls.key)
+                    self.request = context.wrap_socket(self.request, server_side=True)
+                super().setup()
+
+            def finish(self):
+                super().finish()
+                self.request.close()
+
             def do_POST(self):
                 member.requests.append(request := REQUEST.validate_json(body := self.body()))
                 if member.fault and (member.fails_all or isinstance(request, Read)):
@@ -60,9 +74,9 @@ class Member(Host):
     def reads(self) -> int:
         return sum(isinstance(one, Read) for one in self.requests)
 
-    def meet(self, members: list["Member"], store: str) -> None:
+    def meet(self, members: list["Member"], store: str, authority: str = "") -> None:
         peers = {one.id: Peer(url=one.url, headers={}) for one in members if one is not self}
-        self.swarm.update(Roster(node=self.id, store=store, peers=peers))
+        self.swarm.update(Roster(node=self.id, store=store, peers=peers, authority=authority))
 
     def open(self, layer: str) -> Chain:
         return Chain([self.fetcher.open(layer)], DISK_SIZE)

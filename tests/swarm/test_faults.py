@@ -5,14 +5,16 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
 from aenv_cli.cluster import swarm
 from aenv_cli.errors import Unsupported
 from aenv_cli.runtime.storage.cache import BLOCK
-from aenv_cli.runtime.storage.swarm import download, links
-from aenv_cli.runtime.storage.swarm.protocol import SWARM_SOCKET, Read, Region, Reply
+from aenv_cli.runtime.storage.swarm import download, links, serving
+from aenv_cli.runtime.storage.swarm.pace import Pace
+from aenv_cli.runtime.storage.swarm.protocol import SWARM_SOCKET, Peer, Read, Region, Reply, Roster
 from tests.storage.conftest import eventually
 from tests.swarm.conftest import DATA
 from tests.swarm.members import MIB
@@ -120,6 +122,21 @@ def test_a_node_that_hangs_rests_until_it_answers_a_probe(world, monkeypatch, fa
     eventually(lambda: reader.swarm.sweep() or not reader.swarm.links.resting())
 
 
+def test_a_peer_that_answers_probes_and_fails_reads_rests_longer_each_time(world, monkeypatch):
+    now, own, peer = 0, links.Links(), world.author
+    monkeypatch.setattr(links, "time", SimpleNamespace(monotonic=lambda: now))
+    own.update(Roster(node="own", peers={peer.id: Peer(url=peer.url, headers={})}))
+    peer.fault, failed_at = hangs_up, []
+    for now in range(0, 200, 2):
+        for node in own.due_for_probe():
+            assert own.probe(node)
+        if own.may_ask(peer.id):
+            with pytest.raises(links.PeerFailed):
+                own.ask(peer.id, Read(region=Region("key", 0), blocks=1, size=1))
+            failed_at.append(now)
+    assert failed_at == [0, 2, 4, 8, 16, 32, 64, 124, 184]
+
+
 def test_a_peer_that_is_always_slow_rests(world, monkeypatch):
     (reader,) = world.cluster(1, world.author)
     monkeypatch.setattr(links, "SLOW_SECONDS", -1)
@@ -163,6 +180,23 @@ def test_a_peer_serves_only_what_it_has(world):
         assert Reply.model_validate_json(world.author.answer(request.model_dump_json().encode())).sent == 0
 
 
+def test_a_peer_at_its_limit_reads_nothing_more_and_the_store_serves(world, monkeypatch):
+    monkeypatch.setattr(serving, "BYTES_PER_SECOND", 1)
+    first, second = world.cluster(2)
+    world.read(first)
+    world.read(second)
+    assert 0 < first.swarm.served_bytes <= 2 * BLOCK  # Its first answer, with the blob's ending.
+    assert second.swarm.links.resting() == ()
+
+
+def test_a_pace_queues_briefly_and_saves_up_little(monkeypatch):
+    now, pace = 1000, Pace(per_second=100)
+    monkeypatch.setattr("aenv_cli.runtime.storage.swarm.pace.time", SimpleNamespace(monotonic=lambda: now))
+    for now in (1000, 2000):  # noqa: B007
+        *delays, last = [pace.reserve(8) for _ in range(5)]
+        assert (delays, last) == (pytest.approx([0, 0, 0.06, 0.14]), None)
+
+
 def test_a_node_relays_only_so_much(tmp_path, monkeypatch):
     async def check():
         relay, flowing, busy = swarm.Relay(tmp_path), asyncio.Event(), Reply(is_busy=True).line()
@@ -181,7 +215,8 @@ def test_a_node_relays_only_so_much(tmp_path, monkeypatch):
             assert await relay.answer(b"x") == busy
             flowing.set()
             assert await asyncio.gather(*taken) == [b"x"] * 3
-            monkeypatch.setattr(swarm, "BYTES_PER_SECOND", 1)
+            monkeypatch.setattr(swarm, "REQUESTS_PER_SECOND", 0.001)
+            relay = swarm.Relay(tmp_path)
             assert [await relay.answer(b"x"), await relay.answer(b"x")] == [b"x", busy]
 
     asyncio.run(check())

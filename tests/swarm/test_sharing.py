@@ -7,10 +7,11 @@ from uuid import uuid4
 
 import pytest
 
+from aenv_cli.errors import AenvError
 from aenv_cli.overlaybd import Layer, LayerWriter
 from aenv_cli.overlaybd.compaction import PlainExport
 from aenv_cli.overlaybd.layer import unwrap
-from aenv_cli.registry.layers import RemoteBlob
+from aenv_cli.registry.layers import RemoteBlob, location_for
 from aenv_cli.registry.objects import blob_key
 from aenv_cli.registry.oci import digest_of
 from aenv_cli.registry.stores import collect_store, delete_snapshot
@@ -22,6 +23,7 @@ from aenv_cli.runtime.storage.swarm.ring import Ring
 from tests.registry.hosts import DISK_SIZE, LOCAL, manifest_of
 from tests.storage.conftest import eventually
 from tests.support.layers import MemorySource, exported, in_tar
+from tests.support.servers import Certificate
 from tests.swarm.conftest import DATA
 from tests.swarm.members import MIB
 
@@ -152,6 +154,32 @@ def test_a_blob_outside_the_clusters_store_is_not_shared(world):
     assert second.swarm.received_bytes == first.reads == 0
 
 
+def test_a_project_that_names_a_blob_of_the_clusters_store_gets_none_of_it(world, tmp_path):
+    first, second = world.cluster(2, world.author)
+    world.read(first)
+    (copy,) = second.layers.copies(world.layer)
+    for url in (tmp_path.as_uri(), world.store):
+        forged = copy.model_copy(update={"location": location_for("project", url)})
+        second.layers.add_copy(layer := str(uuid4()), forged)
+        with pytest.raises(AenvError, match="nothing is known of how to reach"):
+            second.open(layer)
+        # Nor where the cluster's store has that layer too.
+        assert [second.swarm.copy_of(world.layer, one) for one in (copy, forged)] == [copy, None]
+    assert second.swarm.received_bytes == 0
+
+
+def test_peers_speak_tls_and_check_the_certificate(world, tmp_path):
+    tls = Certificate.create(tmp_path / "tls")
+    first, trusting, wary = members = [world.member(tls=tls) for _ in range(3)]
+    for member in members:
+        member.meet(members, world.store, authority="" if member is wary else str(tls.cert))
+    for member in members:
+        world.read(member, 0, MIB)
+    assert trusting.swarm.received_bytes >= MIB
+    assert wary.swarm.received_bytes == 0
+    assert first.swarm.links.resting() == ()
+
+
 def test_hashes_outlive_an_older_releases_push(world):
     member = world.member()
     without_hashes(world)
@@ -218,6 +246,14 @@ def test_a_later_try_is_sent_only_to_earlier_nodes_and_a_tracker_is_bounded(monk
     monkeypatch.setattr(tracker, "MAX_CLAIMS", 10)
     one.answer(Announce(node="a", held=[(Region("other", n), 1) for n in range(10)]))
     assert one.answer(Locate(node="d", region=REGION, blocks=3)).sources == {}
+
+
+def test_a_node_that_has_left_is_not_named_until_it_returns():
+    one = tracker.Tracker()
+    one.answer(Announce(node="a", held=[(REGION, 1)]))
+    for members, sources in [("", {"a": 1}), ("a", {"a": 1}), ("", {}), ("b", {}), ("ab", {"a": 1})]:
+        one.note_members(members)
+        assert one.answer(Locate(node="own", region=REGION, blocks=1)).sources == sources
 
 
 def test_a_request_waits_only_for_a_lower_ticket():

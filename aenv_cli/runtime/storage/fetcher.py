@@ -96,7 +96,7 @@ class Fetcher:
             # While opening, `open` does the repeating.
             return _any_of(attempts()) if is_opening else self._first_success(attempts)
 
-        key, shared = _key(blob), self._swarm and SharedBlob(self._swarm, layer, blob.digest, self._request)
+        key, shared = _key(blob), self._swarm and SharedBlob(self._swarm, layer, blob, self._request)
         fetch_stored = shared.stored(key + _STORED, fetch) if shared else fetch
         stored = LazyBlob(layer, key + _STORED, blob.size, fetch_stored, self.cache)
         try:

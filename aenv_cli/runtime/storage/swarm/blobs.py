@@ -30,12 +30,12 @@ def _part(hashes: bytes, offset: int, length: int) -> bytes:
 class SharedBlob:
     """Its methods take a way to fetch from the store, and return one that asks peers first."""
 
-    def __init__(self, swarm: Swarm, layer: str, digest: str, request: Request) -> None:
+    def __init__(self, swarm: Swarm, layer: str, blob: RemoteBlob, request: Request) -> None:
         self._swarm = swarm
         self._layer = layer
         self._request = request
         # Called at each fetch: a layer may be open before it is in the store, or before a peer has joined.
-        self._copy = partial(swarm.copy_of, layer, digest)
+        self._copy = partial(swarm.copy_of, layer, blob)
         self._table_failed_at = -float("inf")
 
     def stored(self, key: str, from_store: Fetch) -> Fetch:

@@ -28,8 +28,14 @@ class PeerFailed(Exception):
 
 
 class _Rest(NamedTuple):
+    # When the peer began to fail.
     since: float
     probe_at: float
+
+    def prolonged(self) -> "_Rest":
+        """Each pause is as long as all before it."""
+        now = time.monotonic()
+        return _Rest(self.since, now + min(now - self.since, REST_SECONDS))
 
 
 def _connect(authority: str) -> "urllib3.PoolManager":
@@ -55,6 +61,8 @@ class Links:
         self.ring = Ring(self.roster)
         self._pools: urllib3.PoolManager | None = None
         self._resting: dict[str, _Rest] = {}
+        # The last rest of each peer that has answered a probe since.
+        self._ended: dict[str, _Rest] = {}
         self._slow_answers: Counter[str] = Counter()
 
     def update(self, roster: Roster) -> None:
@@ -62,9 +70,10 @@ class Links:
         if roster.peers and not (former.peers and former.authority == roster.authority):
             self._pools = _connect(roster.authority)
         self.roster, self.ring = roster, Ring(roster)
-        for node in self.resting():
-            if roster.peers.get(node) != former.peers.get(node):
+        for node, peer in former.peers.items():
+            if roster.peers.get(node) != peer:
                 self._resting.pop(node, None)
+                self._ended.pop(node, None)
 
     def resting(self) -> tuple[str, ...]:
         return tuple(self._resting.copy())
@@ -73,9 +82,15 @@ class Links:
         return node in self.roster.peers and node not in self._resting
 
     def rest(self, node: str, cause: object, seconds: float = REST_SECONDS) -> None:
-        if self.may_ask(node):
-            self._resting[node] = _Rest(now := time.monotonic(), now + seconds)
-            log.warning("not asking node %s for blocks for now: %s", node, cause)
+        if not self.may_ask(node):
+            return
+        now, last = time.monotonic(), self._ended.pop(node, None)
+        # One that answers probes and fails reads would otherwise delay a read after each probe.
+        if last and not seconds and now - last.probe_at < REST_SECONDS:
+            self._resting[node] = last.prolonged()
+        else:
+            self._resting[node] = _Rest(now, now + seconds)
+        log.warning("not asking node %s for blocks for now: %s", node, cause)
 
     def due_for_probe(self) -> list[str]:
         return [node for node, rest in self._resting.copy().items() if rest.probe_at <= time.monotonic()]
@@ -87,9 +102,9 @@ class Links:
         try:
             self._post(peer, Announce(node=self.roster.node, held=[]))
         except PeerFailed:
-            now = time.monotonic()
-            self._resting[node] = rest._replace(probe_at=now + min(now - rest.since, REST_SECONDS))
+            self._resting[node] = rest.prolonged()
             return False
+        self._ended[node] = rest
         self._resting.pop(node, None)
         return True
 

@@ -5,7 +5,7 @@ import threading
 from contextlib import suppress
 
 from aenv_cli.registry import block_hashes
-from aenv_cli.registry.layers import LayerStore, RemoteBlob
+from aenv_cli.registry.layers import LayerStore, RemoteBlob, split_location
 from aenv_cli.runtime.storage.cache import BLOCK, DiskCache
 from aenv_cli.runtime.storage.swarm import protocol
 from aenv_cli.runtime.storage.swarm.announcer import Announcer
@@ -36,18 +36,26 @@ class Swarm:
 
     def update(self, roster: Roster) -> None:
         self.links.update(roster)
+        self._tracker.note_members(roster.peers)
         self._announcer.wake()
 
     def sweep(self) -> None:
         self._server.sweep()
         self._announcer.wake()
 
-    def copy_of(self, layer: str, digest: str) -> RemoteBlob | None:
+    def copy_of(self, layer: str, blob: RemoteBlob) -> RemoteBlob | None:
         """Return a blob's copy in the cluster's store, if it has hashes and there are peers."""
         roster = self.links.roster
-        for copy in self._layers.copies(layer) if roster.peers else ():
+        # A project's server may send anything for a digest, and a member must not pass that on.
+        if not roster.peers or split_location(blob.location)[0]:
+            return None
+        for copy in self._layers.copies(layer):
             has_hashes = copy.hashes and copy.hashes.version == block_hashes.VERSION
-            if has_hashes and (copy.location, copy.digest) == (roster.store, digest):
+            if has_hashes and (copy.location, copy.digest, copy.size) == (
+                roster.store,
+                blob.digest,
+                blob.size,
+            ):
                 return copy
         return None
 

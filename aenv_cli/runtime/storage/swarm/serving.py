@@ -8,11 +8,14 @@ from contextlib import suppress
 from aenv_cli.errors import AenvError
 from aenv_cli.overlaybd import Layer
 from aenv_cli.overlaybd.compaction import PlainExport
+from aenv_cli.overlaybd.source import Bytes
 from aenv_cli.registry.layers import LayerStore
-from aenv_cli.runtime.storage.cache import Cache
+from aenv_cli.runtime.storage.cache import BLOCK, Cache
 from aenv_cli.runtime.storage.swarm.arrivals import Arrivals
-from aenv_cli.runtime.storage.swarm.protocol import HOLD_SECONDS, REGION_BLOCKS, Read, Reply, mask, runs
+from aenv_cli.runtime.storage.swarm.pace import Pace
+from aenv_cli.runtime.storage.swarm.protocol import HOLD_SECONDS, Read, Region, Reply, mask, runs
 
+BYTES_PER_SECOND = 250 << 20
 _OPEN_LAYERS = 64
 
 
@@ -21,31 +24,47 @@ class BlockServer:
         self._layers = layers
         self._cache = cache
         self._arrivals = arrivals
+        self._pace = Pace(BYTES_PER_SECOND)
         self._lock = threading.Lock()
         self._exports: OrderedDict[str, PlainExport] = OrderedDict()
 
-    def read(self, request: Read) -> tuple[Reply, list[bytes | bytearray]]:
-        if request.layer:
-            with suppress(AenvError, OSError):
-                if (export := self._export(request.layer)).size == request.size:
-                    extents = (request.region.extent(run, request.size) for run in runs(request.blocks))
-                    return Reply(sent=request.blocks), [export.read_at(*extent) for extent in extents]
-        began = time.monotonic()
-        pending = self._arrivals.wait(request.region, request.blocks, request.ticket, HOLD_SECONDS)
-        held_seconds = time.monotonic() - began
-        sent, parts = self._from_cache(request)
-        return Reply(sent=sent, pending=pending & ~sent, held_seconds=held_seconds), parts
-
-    def _from_cache(self, request: Read) -> tuple[int, list[bytes | bytearray]]:
-        region, sent = request.region, 0
-        parts: list[bytes | bytearray] = []
-        wanted = (n for n in range(REGION_BLOCKS) if request.blocks >> n & 1)
-        for run in runs(sum(1 << n for n in wanted if self._cache.has(region.key, region.first_block + n))):
-            offset, length = region.extent(run, request.size)
-            if length and self._cache.read_into(region.key, offset, memoryview(part := bytearray(length))):
+    def read(self, request: Read) -> tuple[Reply, list[Bytes]]:
+        began, region = time.monotonic(), request.region
+        if export := self._export_for(request):
+            offered, pending = request.blocks, 0
+        else:
+            pending = self._arrivals.wait(region, request.blocks, request.ticket, HOLD_SECONDS)
+            offered = self._cached(region, request.blocks)
+        # Before any data is read, so that a crowd's answers never lie in memory together.
+        if (delay := self._pace.reserve(offered.bit_count() * BLOCK)) is None:
+            return Reply(is_busy=True), []
+        time.sleep(delay)
+        held_seconds, sent, parts = time.monotonic() - began, 0, []
+        for run in runs(offered):
+            if part := self._read(export, region.key, *region.extent(run, request.size)):
                 sent |= mask(run)
                 parts.append(part)
-        return sent, parts
+        return Reply(sent=sent, pending=pending & ~sent, held_seconds=held_seconds), parts
+
+    def _cached(self, region: Region, blocks: int) -> int:
+        wanted = (n for run in runs(blocks) for n in run)
+        return sum(1 << n for n in wanted if self._cache.has(region.key, region.first_block + n))
+
+    def _read(self, export: PlainExport | None, key: str, offset: int, length: int) -> Bytes:
+        """Return nothing if this node no longer has it."""
+        if not length:
+            return b""
+        if export:
+            with suppress(AenvError, OSError):
+                return export.read_at(offset, length)
+        part = bytearray(length)
+        return part if self._cache.read_into(key, offset, memoryview(part)) else b""
+
+    def _export_for(self, request: Read) -> PlainExport | None:
+        with suppress(AenvError, OSError):
+            if request.layer and (export := self._export(request.layer)).size == request.size:
+                return export
+        return None
 
     def _export(self, layer: str) -> PlainExport:
         with self._lock:

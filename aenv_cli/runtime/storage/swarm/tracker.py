@@ -42,6 +42,14 @@ class Tracker:
         self._regions: OrderedDict[Region, list[_Claim]] = OrderedDict()
         self._count = 0
         self._tickets = 0
+        self._members: set[str] = set()
+        self._departed: set[str] = set()
+
+    def note_members(self, members: Iterable[str]) -> None:
+        """A node that has left is named to nobody. One that is unknown may have just joined."""
+        with self._lock:
+            former, self._members = self._members, set(members)
+            self._departed = (self._departed | former) - self._members
 
     def answer(self, request: Locate | Announce) -> Reply:
         return self._locate(request) if isinstance(request, Locate) else self._announce(request)
@@ -57,7 +65,7 @@ class Tracker:
                     claim.blocks &= ~request.blocks
             held = _by_node(claim for claim in claims if claim.ticket < ticket)
         unwanted = {request.node, *request.avoid}
-        nodes = [node for node in held if node not in unwanted]
+        nodes = [node for node in held if node not in unwanted and node not in self._departed]
         # Few requests first, and then an even load.
         nodes.sort(key=lambda node: (-(held[node] & request.blocks).bit_count(), random.random()))
         sources, wanted = {}, request.blocks
