@@ -18,6 +18,9 @@ _ROUTES = {
     Rule.KEYLESS: """
         GET /health
         PUT /signed/build-files/{key}
+        GET,POST /volumecontent/{volume_id}/dir
+        GET,PUT /volumecontent/{volume_id}/file
+        GET,PATCH,DELETE /volumecontent/{volume_id}/path
     """,
     Rule.OPERATOR: """
         POST /api-keys
@@ -49,13 +52,19 @@ _ROUTES = {
         POST /v2/templates
         POST /v2/templates/{reference:path}/builds/{build_id}
         POST /v3/templates
+        POST /volumes
         POST /aenv/v1/builds
         PUT /aenv/v1/builds/context
         POST /aenv/v1/builds/pull
+        POST /aenv/v1/network/fork
+        POST /aenv/v1/network/snapshot
+        POST /aenv/v1/networks/start
         POST /aenv/v1/sandbox/fork
         POST /aenv/v1/sandbox/snapshot
         POST /aenv/v1/sandboxes
         POST /aenv/v1/snapshots/pull
+        POST /aenv/v1/volumes
+        POST /aenv/v1/volumes/files
         POST /docker/build
         POST /docker/commit
         POST /docker/containers/create
@@ -105,8 +114,8 @@ _ROUTES = {
         GET /v2/sandboxes/{sandbox_id}/logs
         GET /v2/templates
         GET /v2/templates/{reference:path}
-        * /volumecontent{rest:path}
-        * /volumes{rest:path}
+        GET /volumes
+        GET,DELETE /volumes/{volume_id}
         DELETE /aenv/v1/build
         GET /aenv/v1/build/watch
         GET /aenv/v1/builds/context
@@ -120,10 +129,16 @@ _ROUTES = {
         GET /aenv/v1/inspect
         GET /aenv/v1/keys
         POST /aenv/v1/logins/check
+        GET,DELETE /aenv/v1/network
+        POST /aenv/v1/network/pause
+        POST /aenv/v1/network/resume
+        GET,POST /aenv/v1/networks
         GET /aenv/v1/node
         GET /aenv/v1/projects
         GET,DELETE /aenv/v1/sandbox
         POST /aenv/v1/sandbox/attach
+        POST /aenv/v1/sandbox/connect
+        POST /aenv/v1/sandbox/disconnect
         POST /aenv/v1/sandbox/download
         POST /aenv/v1/sandbox/exec
         GET,POST /aenv/v1/sandbox/extension-params
@@ -149,6 +164,10 @@ _ROUTES = {
         POST /aenv/v1/store/collect
         POST /aenv/v1/store/list
         POST /aenv/v1/store/remove
+        GET,DELETE /aenv/v1/volume
+        POST /aenv/v1/volume/push
+        GET /aenv/v1/volumes
+        POST /aenv/v1/volumes/prune
         GET,HEAD /docker/_ping
         POST /docker/auth
         GET /docker/containers/json
