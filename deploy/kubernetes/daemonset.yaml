@@ -38,6 +38,7 @@ spec:
             - secretRef:
                 name: aenv
           ports:
+            # The nodes also send each other requests and blocks on it.
             - name: api
               containerPort: 8000
           securityContext:
