@@ -187,6 +187,11 @@ class SandboxOptions(Record):
     extra: dict[str, JsonValue] = {}
 
     @property
+    def folders_node(self) -> str:
+        """The node that has its shared folders, and that it therefore cannot leave. "" if it has none."""
+        return next((one.node for one in self.mounts if one.is_shared), "")
+
+    @property
     def network_ids(self) -> set[str]:
         return {one.network_id for one in self.networks}
 

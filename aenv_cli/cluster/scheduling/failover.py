@@ -61,7 +61,7 @@ class Failover:
     async def _rescue(self, found: Found, state: MemberState) -> None:
         sandbox, saved = found.entry.sandbox, found.entry.saved
         async with self._turns:
-            if saved is None:
+            if saved is None or sandbox.options.folders_node:
                 lost = found.entry.model_copy(update={"lost": True})
                 conditions = self._members.is_still_absent(state.member.id, state.revision)
                 if not await self._index.write(found, lost, only_if=conditions):

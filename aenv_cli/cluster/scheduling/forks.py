@@ -44,7 +44,7 @@ class Forks:
     async def place(
         self, children: list[Sandbox], snapshot: Snapshot, start_here: StartChildren
     ) -> list[Sandbox | AenvError]:
-        if len(children) <= min(SMALL_FORK, self._admission.room):
+        if len(children) <= min(SMALL_FORK, self._admission.room) or children[0].options.folders_node:
             return await start_here(children, snapshot)
         frozen = snapshot.manifest.frozen
         need = Need(

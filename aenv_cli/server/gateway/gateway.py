@@ -32,6 +32,7 @@ from aenv_cli.server.docker.paths import is_docker
 from aenv_cli.server.envd import ENVD_PORT
 from aenv_cli.server.errors import as_aenv_error, error_response, json_response
 from aenv_cli.server.gateway.calls import Calls
+from aenv_cli.server.gateway.folders import node_with_folders
 from aenv_cli.server.gateway.hops import Hops, hops_of, is_call
 from aenv_cli.server.gateway.links import Links, NotConnected
 from aenv_cli.server.gateway.local import BUILD_PIN_SECONDS, NODE_HEADER, Local
@@ -150,6 +151,8 @@ class Gateway:
         target = str(body.get("templateID") or body.get("target") or body.get("image") or "")
         if body.get("ports"):  # They are wanted on the host that was asked.
             return None
+        if holder := await node_with_folders(self._node, body):
+            return await cluster.living_node(holder)
         asked = parse_platform(
             str(body.get("platform") or QueryParams(scope["query_string"]).get("platform", ""))
         )
@@ -287,7 +290,7 @@ def _as_a_start(container: dict[str, Any]) -> dict[str, Any]:
     """What bears on placement in Docker's request for a container, in the words of our own request."""
     host = container.get("HostConfig")
     has_ports = isinstance(host, dict) and (host.get("PortBindings") or host.get("PublishAllPorts"))
-    return {"target": container.get("Image"), "ports": has_ports}
+    return {"target": container.get("Image"), "ports": has_ports, "HostConfig": host}
 
 
 async def _read_ahead(scope: Scope, receive: Receive) -> tuple[dict[str, Any], Receive]:
