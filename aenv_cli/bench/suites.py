@@ -14,6 +14,7 @@ SUITES = {
     "steps": True,
     "control": False,
     "copies": False,
+    "folders": False,
     "episodes": False,
     "docker": False,
     "scale": False,
