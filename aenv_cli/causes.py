@@ -15,6 +15,7 @@ BLAME: dict[str, Blame] = {
     "guest_disk_full": "guest",
     "guest_exhausted": "guest",
     "guest_tampered": "guest",
+    "folder_changed": "guest",
     "vmm_died": "host",
     "vmm_unresponsive": "host",
     "start_failed": "host",

@@ -133,6 +133,10 @@ class Folder:
         self._descriptors.append(fd)
         return File(fd)
 
+    def newest_change_ns(self) -> int:
+        """Of the top and of all files that have been opened."""
+        return max(os.fstat(fd).st_ctime_ns for fd in self._descriptors)
+
     def find(self, path: bytes) -> File:
         """No symlink is followed, and the last part may be one."""
         if not path:

@@ -1,8 +1,11 @@
 """Answers one machine's requests. Calls block, and may come from several threads."""
 
 import errno
+import posixpath
 import struct
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from aenv_cli.runtime.folders import fuse
@@ -15,6 +18,9 @@ from aenv_cli.runtime.folders.shares import Share
 
 _MALFORMED = (struct.error, ValueError, OverflowError)
 _TAKE_SPACE = (Opcode.WRITE, Opcode.CREATE, Opcode.MKDIR, Opcode.MKNOD, Opcode.SYMLINK, Opcode.LINK)
+_READ_NOTHING = (Opcode.RELEASE, Opcode.REOPEN, Opcode.STATFS)
+# Files get their times from a clock that lags by up to one tick of the kernel.
+_TICK_SECONDS = 0.02
 
 
 class FileServer:
@@ -22,6 +28,14 @@ class FileServer:
         self._shares = shares
         self._journal = read_journal(machine_folder)
         self._handles = Handles()
+        self._watched_since_ns = 0
+        # The first path that a guest has used, and that had changed since `watch`.
+        self.changed = ""
+
+    def watch(self) -> None:
+        """From now on, note the use of a file or a directory that changes after this moment."""
+        self._watched_since_ns = time.time_ns()
+        time.sleep(_TICK_SECONDS)
 
     def has_begun(self, slot: int, request: Request) -> bool:
         """Whether this change was asked for before, of this node or of an earlier one."""
@@ -53,7 +67,22 @@ class FileServer:
             if request.opcode in _TAKE_SPACE:
                 check_reserve(folder.top.fd, share.reserve)
             journal = self._journal[slot]
-            return run(Operation(request, folder, self._handles, journal, is_writable=share.is_writable))
+            with self._watching(share, request, folder):
+                return run(Operation(request, folder, self._handles, journal, is_writable=share.is_writable))
+
+    @contextmanager
+    def _watching(self, share: Share, request: Request, folder: Folder) -> Iterator[None]:
+        """It looks afterwards: a write changes the ctime before the data, and nobody can set that back."""
+        has_moved = False
+        try:
+            yield
+        except OSError as error:
+            has_moved = error.errno == errno.ESTALE
+            raise
+        finally:
+            is_watched = self._watched_since_ns and not self.changed and request.opcode not in _READ_NOTHING
+            if is_watched and (has_moved or folder.newest_change_ns() > self._watched_since_ns):
+                self.changed = posixpath.join(share.target, request.path.decode(errors="replace")).rstrip("/")
 
     def close(self) -> None:
         self._handles.close()

@@ -26,6 +26,8 @@ class Share:
     sealed: bool = False
     # How many bytes of its disk the guest must leave free.
     reserve: int = 0
+    # Whether it first gets what the image has at the target, if it is empty.
+    seed: bool = False
 
     @property
     def is_writable(self) -> bool:
@@ -53,8 +55,16 @@ class Share:
             )
         return stat.S_ISREG(mode)
 
+    def needs_seed(self) -> bool:
+        if not self.seed or self.is_file():
+            return False
+        with Folder(self.source) as folder, os.scandir(folder.open_directory(folder.top).fd) as entries:
+            return not any(entries)
 
-def shares_of(home: Home, settings: Settings, sandbox: Sandbox, *, sealed: bool = False) -> list[Share]:
+
+def shares_of(
+    home: Home, settings: Settings, sandbox: Sandbox, *, sealed: bool = False, may_seed: bool = False
+) -> list[Share]:
     """They come from the sandbox's record, and never from a snapshot, which anybody may have written."""
     return [
         Share(
@@ -63,6 +73,7 @@ def shares_of(home: Home, settings: Settings, sandbox: Sandbox, *, sealed: bool 
             one.read_only,
             sealed,
             0 if one.host_path else settings.disk_reserve_mb << 20,
+            may_seed and one.seed and not one.host_path,
         )
         for one in sandbox.options.mounts
         if one.is_shared

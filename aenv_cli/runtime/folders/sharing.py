@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from aenv_cli.errors import AenvError, Busy
 from aenv_cli.runtime.agent import Agent
@@ -16,6 +17,8 @@ from aenv_cli.runtime.folders.operations import CHANGES
 from aenv_cli.runtime.folders.server import FileServer
 from aenv_cli.runtime.folders.shares import Share, guest_mounts
 from aenv_cli.runtime.tasks import in_background, step
+
+T = TypeVar("T")
 
 # How long a capture waits for the host's disk, and then for a guest that may hang.
 SETTLE_SECONDS = 30
@@ -35,6 +38,8 @@ class SharedFolders:
         self._threads = ThreadPoolExecutor(SLOTS, "folder")
         self._server: FileServer | None = None
         self._files = [False] * len(self.shares)
+        # The empty ones that are to get the image's files.
+        self.unseeded: list[Share] = []
         self._channel: FolderChannel | None = None
         self._keeper: asyncio.Task[object] | None = None
         self._tasks: set[asyncio.Task[object]] = set()
@@ -46,9 +51,21 @@ class SharedFolders:
 
     async def check(self) -> None:
         """Before a launch. An adopted machine has its mounts already, whatever became of the sources."""
-        self._files = await asyncio.wrap_future(
-            self._threads.submit(lambda: [share.is_file() for share in self.shares])
-        )
+        self._files = await self._in_thread(lambda: [share.is_file() for share in self.shares])
+        with step("look into a folder volume"):
+            self.unseeded = await self._in_thread(lambda: [one for one in self.shares if one.needs_seed()])
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._threads.submit(work))
+
+    async def watch(self) -> None:
+        """From now on, have `changed` name a path that the guest uses after another has changed it."""
+        assert self._server
+        await self._in_thread(self._server.watch)
+
+    @property
+    def changed(self) -> str:
+        return self._server.changed if self._server else ""
 
     async def serve(self, agent: Agent) -> None:
         """Have the guest mount what it lacks and unmount the rest, and answer it from now on."""
@@ -91,7 +108,7 @@ class SharedFolders:
             self._changes.add(task)
             task.add_done_callback(self._changes.discard)
             self._has_unconfirmed_changes = True
-        answer = await asyncio.wrap_future(self._threads.submit(server.answer, slot, request))
+        answer = await self._in_thread(lambda: server.answer(slot, request))
         await channel.answer(slot, answer)
 
     async def hold(self) -> None:

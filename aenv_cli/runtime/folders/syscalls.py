@@ -71,6 +71,10 @@ def renameat2(folder: int, name: bytes, new_folder: int, new_name: bytes, flags:
     _checked(_libc().renameat2(folder, _text(name), new_folder, _text(new_name), flags))
 
 
+def syncfs(fd: int) -> None:
+    _checked(_libc().syncfs(fd))
+
+
 def statx(fd: int) -> Status:
     buffer = ctypes.create_string_buffer(_STATX.size)
     _checked(_libc().statx(fd, b"", _AT_EMPTY_PATH, _STATX_BASIC_AND_BIRTH, buffer))

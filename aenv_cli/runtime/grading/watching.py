@@ -43,6 +43,20 @@ async def watched(instance: Instance) -> AsyncIterator[None]:
         )
 
 
+@asynccontextmanager
+async def with_still_folders(instance: Instance) -> AsyncIterator[None]:
+    """The block fails if the guest uses a shared file that changes meanwhile: the sandbox still has it."""
+    if instance.folders:
+        await instance.folders.watch()
+    yield
+    if instance.folders and (path := instance.folders.changed):
+        raise Conflict(
+            f"cannot grade: a shared folder changed while the grader was using {path[:200]!r}",
+            hint="pause the sandboxes that write to that folder, and grade again",
+            cause="folder_changed",
+        )
+
+
 async def _close_once_silent(instance: Instance, agent: Agent) -> bool:
     """Return whether the guest has halted. It is the guest that ends a command at its timeout."""
     suspected, has_halted = asyncio.Event(), False

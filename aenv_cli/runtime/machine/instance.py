@@ -11,7 +11,7 @@ from aenv_cli.errors import AenvError, GuestUnresponsive, NotFound
 from aenv_cli.registry.manifest import LayerChain, Manifest, Prefetch, Run
 from aenv_cli.runtime.agent import Agent, GuestNetwork, Identity, Op
 from aenv_cli.runtime.extension import Launch
-from aenv_cli.runtime.folders import Share, SharedFolders
+from aenv_cli.runtime.folders import Share, SharedFolders, seed
 from aenv_cli.runtime.machine.drives import boot_mounts, flush_volumes, has_writable_volumes, mount_volumes
 from aenv_cli.runtime.machine.merges import Merges
 from aenv_cli.runtime.machine.outages import StoreWatch
@@ -194,7 +194,8 @@ class Instance:
             platform=self.vmm.platform,
         )
         try:
-            await (self.agent() if frozen and not frozen.awaits_volumes else self._mount_all())
+            seeds = self.folders and self.folders.unseeded
+            await (self.agent() if frozen and not (frozen.awaits_volumes or seeds) else self._mount_all())
             if self.private_addresses != tuple(map(str, self.peering.addresses)):
                 await self._give_private_addresses()
         except GuestUnresponsive as error:
@@ -304,6 +305,8 @@ class Instance:
             await self._set_up()
         await self.mount_volumes()
         if self.folders:
+            for share in self.folders.unseeded:
+                await seed((await self.agent()).files, share, self.host.home.folders)
             await self.folders.serve(await self.agent())
             for share in self.folders.shares:
                 await self.mount_volumes(below=share.target)

@@ -48,7 +48,10 @@ class Launcher:
     ) -> Instance:
         """`in_crowd` is for a fork's children, which come all at once and must share their memory."""
         hostname, egress = sandbox.hostname, sandbox.options.egress_in_force
-        shares = shares_of(host.home, host.settings, sandbox)
+        # Any other guest may have its folders mounted already, over the image's files.
+        frozen = snapshot.manifest.frozen
+        is_fresh = not frozen or frozen.awaits_volumes or snapshot.kind in ("template", "cached")
+        shares = shares_of(host.home, host.settings, sandbox, may_seed=is_fresh)
         launch = partial(
             Instance.launch,
             host,

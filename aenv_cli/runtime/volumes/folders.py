@@ -1,10 +1,8 @@
 """The content of folder volumes: a directory each, in the home of the node that made the volume."""
 
 import asyncio
-import errno
 import hmac
 import os
-import subprocess
 from collections.abc import AsyncIterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,12 +13,10 @@ from aenv_cli.runtime.catalog.volumes import Volume
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.folders.content import DIRECTORY_MODE, Attributes, Content, Item
 from aenv_cli.runtime.folders.files import check_reserve
-from aenv_cli.runtime.records import Mount, new_id, new_token
-from aenv_cli.runtime.tasks import in_background, in_thread, step
+from aenv_cli.runtime.folders.trees import delete_tree, is_in_use, measure_tree, scratch_path
+from aenv_cli.runtime.records import Mount, new_token
+from aenv_cli.runtime.tasks import in_background, step
 from aenv_cli.runtime.volumes.directory import Directory
-
-# Begins the name of an upload, or of what is being deleted.
-_SCRATCH = "."
 
 
 class FolderVolumes:
@@ -29,20 +25,20 @@ class FolderVolumes:
         self._node_id = core.node_id
         self._reserve = core.settings.disk_reserve_mb << 20
         self._directory = directory
-        # Names in the root that no record stands for, and that must not be collected.
-        self._in_use: set[str] = set()
+        # The volumes that have a directory and no record yet, and must not be collected.
+        self._being_made: set[str] = set()
 
     @contextmanager
-    def _using(self, name: str) -> Iterator[Path]:
-        self._in_use.add(name)
+    def _making(self, name: str) -> Iterator[Path]:
+        self._being_made.add(name)
         try:
             yield self._root / name
         finally:
-            self._in_use.discard(name)
+            self._being_made.discard(name)
 
     async def add(self, volume: Volume) -> Volume:
         """The directory comes first, so a record without one always means a loss."""
-        with self._using(volume.id) as path, step(f"create volume {volume.name}"):
+        with self._making(volume.id) as path, step(f"create volume {volume.name}"):
             await self._make(path)
             try:
                 await self._directory.add(volume := volume.but(node=self._node_id))
@@ -68,10 +64,10 @@ class FolderVolumes:
     def discard(self, volume: Volume) -> None:
         """Learn that a volume has been removed."""
         if volume.kind == "folder" and volume.node == self._node_id:
-            doomed = self._root / f"{_SCRATCH}{volume.id}"
+            doomed = self._root / f".{volume.id}"
             with suppress(OSError):  # What is left goes with the next collection.
                 (self._root / volume.id).rename(doomed)
-            in_background(_delete(doomed), f"delete the files of volume {volume.name}")
+            in_background(delete_tree(doomed), f"delete the files of volume {volume.name}")
 
     async def located(self, mount: Mount) -> Mount:
         """Refuse a shared folder that another node has. A host's path has its symlinks resolved only once."""
@@ -122,20 +118,17 @@ class FolderVolumes:
     ) -> Item:
         """The file appears whole or not at all, and is on the disk when this returns."""
         await asyncio.to_thread(content.check_writable, force=force)
-        with self._using(f"{_SCRATCH}{new_id()}") as upload, step(f"write {content.path!r}"):
-            try:
+        with step(f"write {content.path!r}"):
+            async with scratch_path(self._root) as upload:
                 with open(upload, "xb") as file:
                     async for piece in data:
                         check_reserve(file.fileno(), self._reserve)
                         await asyncio.to_thread(file.write, piece)
                 return await asyncio.to_thread(content.place, upload, attributes, force=force)
-            finally:
-                upload.unlink(missing_ok=True)
 
     async def remove(self, content: Content) -> None:
-        with self._using(f"{_SCRATCH}{new_id()}") as doomed:
+        async with scratch_path(self._root) as doomed:
             await asyncio.to_thread(content.move_out, doomed)
-            await _delete(doomed)
 
     async def _own(self) -> list[Volume]:
         return [
@@ -144,7 +137,7 @@ class FolderVolumes:
 
     async def usage(self) -> tuple[int, int]:
         """Return how many this node has, and the bytes of their files and of leftovers."""
-        return len(await self._own()), await _measure(self._root) if any(self._root.glob("*")) else 0
+        return len(await self._own()), await measure_tree(self._root) if any(self._root.glob("*")) else 0
 
     async def missing(self) -> list[Volume]:
         """List this node's volumes whose directories are gone."""
@@ -154,22 +147,6 @@ class FolderVolumes:
     async def collect(self) -> None:
         """Delete what a killed node has left, and the files of volumes that another node has removed."""
         for path in list(self._root.glob("*")):
-            if path.name not in self._in_use and not await self._directory.get(path.name):
-                await _delete(path)
-
-
-# A guest can nest directories deeper than Python's own walks can go.
-async def _run(*command: str | Path) -> subprocess.CompletedProcess[bytes]:
-    return await in_thread(lambda _: subprocess.run(command, capture_output=True, check=False))
-
-
-async def _delete(path: Path) -> None:
-    done = await _run("rm", "-rf", "--one-file-system", "--", path)
-    if done.returncode and os.path.lexists(path):
-        with step(f"delete {path}"):
-            raise OSError(errno.EIO, done.stderr.decode(errors="replace").strip().partition("\n")[0][-200:])
-
-
-async def _measure(path: Path) -> int:
-    """Files that vanish meanwhile make `du` fail, but it still gives the sum of the rest."""
-    return int((await _run("du", "-s", "--block-size=1", "--", path)).stdout.partition(b"\t")[0] or 0)
+            is_needed = path.name in self._being_made or is_in_use(path)
+            if not (is_needed or await self._directory.get(path.name)):
+                await delete_tree(path)
