@@ -1,5 +1,7 @@
 """The agent inside a snapshot of the release goes on working, and what it lacks is refused with a way out."""
 
+from pathlib import Path
+
 import pytest
 
 from aenv_cli.errors import Incompatible
@@ -38,6 +40,9 @@ def test_limits_causes_and_the_history_need_no_new_agent(node):
         pytest.param(lambda client, old: old.attach("0123456789ab"), id="attach"),
         pytest.param(lambda client, old: old.exec("true", merge_output=True), id="merge"),
         pytest.param(lambda client, old: client.start("saved", main="true"), id="main"),
+        pytest.param(
+            lambda client, old: client.start("saved", volumes=[f"{Path(__file__).parent}:/v:ro"]), id="folder"
+        ),
     ],
 )
 def test_what_it_lacks_is_refused(node, call):
