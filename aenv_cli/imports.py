@@ -32,5 +32,6 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        gc.freeze()  # Or its first run would walk them all.
         if was_enabled:
             gc.enable()
