@@ -52,6 +52,17 @@ def test_a_task_builds_its_dockerfile_and_scores_each_sample_in_its_own_containe
     }
 
 
+@pytest.mark.parametrize("network", ["tap"])
+def test_each_sample_reaches_its_own_second_service(terminal, busybox):
+    shutil.copytree(EXAMPLES / "inspect_services", terminal.folder / "task")
+    samples = evaluate(terminal, "task/ask_a_service.py")
+    scores = {sample["id"]: sample["scores"]["exact"] for sample in samples}
+    assert {name: (score["value"], score["answer"]) for name, score in scores.items()} == {
+        "red": ("C", "red"),
+        "green": ("C", "green"),
+    }
+
+
 def test_its_own_checks_of_a_sandbox_pass(terminal):
     (folder := terminal.folder / "task").mkdir()
     shutil.copy(Path(__file__).with_name("inspect_checks.py"), folder)

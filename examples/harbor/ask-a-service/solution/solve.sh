@@ -1,0 +1,2 @@
+#!/bin/bash
+cat </dev/tcp/keeper/7000 >/app/answer.txt
