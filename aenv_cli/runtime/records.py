@@ -22,6 +22,9 @@ SnapshotKind = Literal["template", "snapshot", "cached", "internal"]
 SandboxState = Literal["running", "paused", "crashed"]
 STATES: tuple[SandboxState, ...] = get_args(SandboxState)
 # What callers see. The state is only the machine's, and a stopped sandbox is stored as a paused one.
+# As a node counts its sandboxes. A stopped one is stored as paused, but its main process does not run.
+CountedState = SandboxState | Literal["stopped"]
+COUNTED_STATES: tuple[CountedState, ...] = (*STATES, "stopped")
 Status = Literal["created", "running", "paused", "exited", "crashed"]
 # The exit status of a process that SIGKILL ended, or that ended with its machine.
 KILLED = 137
@@ -396,6 +399,11 @@ class Sandbox(Record):
     def is_stopped(self) -> bool:
         """Whether its main process has ended or not begun. It has a machine only for access to its files."""
         return self.status in ("created", "exited")
+
+    @property
+    def has_ports_open(self) -> bool:
+        """A main process's end closes them, also where a crash was the cause."""
+        return not self.main or self.main.status == "running"
 
     @property
     def cause_of_crash(self) -> str:

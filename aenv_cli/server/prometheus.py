@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aenv_cli.runtime.node import Node
-from aenv_cli.runtime.records import STATES
+from aenv_cli.runtime.records import COUNTED_STATES
 
 # In the scope of a request that no route of the API took: a name for it, from a fixed set.
 ROUTE = "aenv.route"
@@ -26,7 +26,7 @@ class _NodeState(Collector):
     def collect(self) -> Iterator[Metric]:
         node, starts = self._node, self._node.sandboxes.starts
         sandboxes = GaugeMetricFamily("aenv_sandboxes", "Sandboxes, by state.", labels=["state"])
-        for state in STATES:
+        for state in COUNTED_STATES:
             sandboxes.add_metric([state], node.sandboxes.count(state))
         yield sandboxes
         started = CounterMetricFamily(

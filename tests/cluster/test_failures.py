@@ -65,7 +65,7 @@ def test_a_drain_loses_nothing(cluster):
 
     assert witness.remote.nodes.drain(drained.id) == (drained.id, 2, [])
 
-    assert drained.remote.status()["sandboxes"] == {"running": 0, "paused": 0, "crashed": 0}
+    assert drained.remote.status()["sandboxes"] == {"running": 0, "paused": 0, "crashed": 0, "stopped": 0}
     assert cluster.owner(running.id).machines() == {running.id: "runs"}
     after = running.refresh()
     assert (after.end_at, after.raw["startedAt"]) == (before.end_at, before.raw["startedAt"])

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import hashlib
 import os
+import signal
 import socket
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -218,6 +219,23 @@ async def test_a_terminal_is_resized_and_a_stop_kills_after_its_grace_and_frees_
     assert await rig.containers.wait(created) == Exit(137)
     assert not await rig.containers.stop(created)
     socket.create_server(address).close()
+
+
+@on_the_node
+async def test_a_crash_frees_the_ports_and_a_start_takes_them_again(rig):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = free.getsockname()
+    port = PublishedPort(address=address[0], host_port=address[1], guest_port=80)
+    running = await rig.run("exec sleep 999", ports=(port,))
+    os.kill(rig.node.sandboxes.find(running).machine.pid, signal.SIGKILL)
+    assert (await rig.containers.wait(running)).code == 137
+    await rig.containers.settle(running)
+    await asyncio.sleep(0.05)
+    with socket.create_server(address), pytest.raises(Conflict, match="cannot publish"):
+        await rig.containers.start(running)
+    await rig.containers.start(running)
+    with pytest.raises(OSError, match="in use"):
+        socket.create_server(address)
 
 
 @pytest.mark.long

@@ -8,7 +8,7 @@ from functools import lru_cache
 from aenv_cli.errors import Conflict
 from aenv_cli.runtime.catalog.lookup import id_with_prefix, of_caller
 from aenv_cli.runtime.projects import qualified, sees, shown
-from aenv_cli.runtime.records import STATES, Event, Sandbox, SandboxState, now, shortened
+from aenv_cli.runtime.records import STATES, CountedState, Event, Sandbox, SandboxState, now, shortened
 
 EVENT_LIMIT = 200
 _PAGE = 100
@@ -89,9 +89,13 @@ class SandboxTable:
     def based_on(self, snapshot_id: str) -> list[Sandbox]:
         return self._select("snapshot = ?1 OR salvage = ?1", snapshot_id)
 
-    def count(self, state: SandboxState) -> int:
+    def count(self, state: CountedState) -> int:
+        stored = "paused" if state == "stopped" else state
         query = f"SELECT count(*) FROM sandboxes WHERE state = ? AND {of_caller()}"
-        return int(self._db.execute(query, (state,)).fetchone()[0])
+        if stored == "paused":
+            main = "coalesce(json_extract(record, '$.main.status'), 'running')"
+            query += f" AND {main} {'!=' if state == 'stopped' else '='} 'running'"
+        return int(self._db.execute(query, (stored,)).fetchone()[0])
 
     def by_start(
         self,

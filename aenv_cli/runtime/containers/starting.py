@@ -90,8 +90,7 @@ class Starts:
         return await self._stopper.end_machine(sandbox)
 
     async def _run(self, sandbox: Sandbox, timeout: int) -> Sandbox:
-        # A crashed one has kept its ports.
-        with self._ports.reserving(sandbox.options.ports if sandbox.is_stopped else ()) as ports:
+        with self._ports.reserving(() if sandbox.has_ports_open else sandbox.options.ports) as ports:
             if ports:
                 sandbox = sandbox.but(options=sandbox.options.model_copy(update={"ports": ports}))
             if instance := self._running.get(sandbox.id):

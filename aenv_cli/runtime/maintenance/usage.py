@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from aenv_cli.files import bytes_on_disk
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.maintenance.eviction import Eviction
-from aenv_cli.runtime.records import STATES
+from aenv_cli.runtime.records import COUNTED_STATES
 from aenv_cli.runtime.snapshot.compaction import Compactor
 from aenv_cli.runtime.volumes import Volumes
 
@@ -42,7 +42,7 @@ class DiskUsage:
     async def usage(self) -> list[Usage]:
         """Count each byte of the home's layers and cache once."""
         counts = Counter(self._catalog.snapshots.count_by_kind())
-        counts["internal"] = sum(map(self._catalog.sandboxes.count, STATES))
+        counts["internal"] = sum(map(self._catalog.sandboxes.count, COUNTED_STATES))
         counts["volume"] = sum(volume.kind == "block" for volume in self._catalog.volumes.all())
         kinds_of: defaultdict[str, set[str]] = defaultdict(set)
         for layer, kind in self._catalog.snapshots.layer_kinds():

@@ -53,7 +53,7 @@ class PublishedPorts:
 
     def _follow(self, sandbox_id: str, sandbox: Sandbox | None) -> None:
         """A port that another program has taken is tried again at each change of its sandbox."""
-        if sandbox is None or sandbox.is_stopped:
+        if sandbox is None or not sandbox.has_ports_open:
             for server in self._servers.pop(sandbox_id, {}).values():
                 server.cancel()
             return
@@ -68,7 +68,7 @@ class PublishedPorts:
             self._servers.setdefault(sandbox_id, {})[port] = server
 
     def closed(self, sandbox: Sandbox) -> list[PublishedPort]:
-        wanted = () if sandbox.is_stopped else sandbox.options.ports
+        wanted = sandbox.options.ports if sandbox.has_ports_open else ()
         return [port for port in wanted if port not in self._servers.get(sandbox.id, ())]
 
     async def close(self) -> None:

@@ -9,7 +9,7 @@ from aenv_cli.observers import Observers
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.history import Events, HistoryDatabase, Removal, publish_change
 from aenv_cli.runtime.projects import sees
-from aenv_cli.runtime.records import STATES, Event, Sandbox, SandboxState, Snapshot
+from aenv_cli.runtime.records import STATES, CountedState, Event, Sandbox, SandboxState, Snapshot
 from aenv_cli.runtime.sandbox.errors import no_sandbox
 from aenv_cli.runtime.snapshot.durability import Durability
 from aenv_cli.runtime.snapshot.service import Snapshots
@@ -69,7 +69,7 @@ class SandboxRecords:
     ) -> Iterator[Sandbox]:
         return self._table.by_start(states, newest_first=newest_first, past=past)
 
-    def count(self, state: SandboxState) -> int:
+    def count(self, state: CountedState) -> int:
         return self._table.count(state)
 
     def names(self) -> list[str]:

@@ -47,7 +47,9 @@ def _disk(node: Node) -> dict[str, object]:
 def describe(service: Service) -> dict[str, object]:
     node, cluster = service.node, service.cluster
     running, cpus, memory = _allocated(node.sandboxes.by_start(["running"]))
-    paused, paused_cpus, paused_memory = _allocated(node.sandboxes.by_start(["paused"]))
+    paused, paused_cpus, paused_memory = _allocated(
+        one for one in node.sandboxes.by_start(["paused"]) if not one.is_stopped
+    )
     ram, cpu, starts = psutil.virtual_memory(), cpu_info(), node.sandboxes.starts
     return {
         "id": node.id,

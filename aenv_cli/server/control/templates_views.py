@@ -1,6 +1,6 @@
 """Templates and their builds in E2B's shapes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Self
 
@@ -58,6 +58,8 @@ class Family:
     # Newest first. What was pulled or taken counts as one build.
     builds: list[Build]
     is_shared: bool
+    # Those of its current snapshot that are not its own: a pull under a new name may find a template again.
+    other_names: tuple[str, ...] = ()
 
     @classmethod
     def named(cls, node: Node, name: str) -> Self:
@@ -77,9 +79,14 @@ class Family:
 
     @classmethod
     def of(cls, node: Node, snapshot: Snapshot) -> Self:
+        """Return the family under which a listing shows a snapshot, so that each of its names appears."""
         build = node.builds.that_made(snapshot.id)
-        is_tagged = build and any(split_tag(name)[0] == build.name for name in snapshot.names)
-        return cls.named(node, build.name if build and is_tagged else snapshot.id)
+        others = tuple(name for name in snapshot.names if not build or split_tag(name)[0] != build.name)
+        if build and others != snapshot.names:
+            family = cls.named(node, build.name)
+            if not others or (family.current and family.current.id == snapshot.id):
+                return replace(family, other_names=others)
+        return cls.named(node, snapshot.id)
 
     @property
     def current(self) -> Snapshot | None:
@@ -109,6 +116,7 @@ class Family:
     def info(self) -> TemplateInfo:
         current, summary = self.current, self.summary(self.main_build)
         names = [] if not current else list(current.names) if self.name == current.id else [self.name]
+        names += self.other_names
         info = TemplateInfo(
             template_id=self.main_build.template_id,
             build_id=summary.build_id,

@@ -6,6 +6,7 @@ from fastapi import Request
 
 from aenv_cli import __version__
 from aenv_cli.errors import Conflict, Forbidden
+from aenv_cli.runtime.records import COUNTED_STATES
 from aenv_cli.server.context import is_local, service_of
 from aenv_cli.server.errors import error_body
 from aenv_cli.server.native.routing import Body, native_router
@@ -29,7 +30,7 @@ async def status(request: Request) -> dict[str, object]:
         "version": __version__,
         **here,
         "serving": bool(service.api_key),
-        "sandboxes": {"running": count("running"), "paused": count("paused"), "crashed": count("crashed")},
+        "sandboxes": {state: count(state) for state in COUNTED_STATES},
     }
 
 
