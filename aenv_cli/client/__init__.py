@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from aenv_cli.client.client import Client
+from aenv_cli.client.egress import EgressEntry
 from aenv_cli.client.experiments import Purged, StoredSnapshot
 from aenv_cli.client.files import Files
 from aenv_cli.client.grading import Graded
@@ -18,9 +19,10 @@ from aenv_cli.client.sessions import Session, SessionInfo
 if TYPE_CHECKING:
     from aenv_cli.client.aio import AsyncClient, AsyncSandbox, AsyncSession
     from aenv_cli.client.networks import CopyFailed, Member, Network
+    from aenv_cli.client.secrets import SecretInfo
     from aenv_cli.client.volumes import Mount, Volume
 else:
-    _LAZY = {"Mount": "volumes", "Volume": "volumes"}
+    _LAZY = {"Mount": "volumes", "Volume": "volumes", "SecretInfo": "secrets"}
     _LAZY |= dict.fromkeys(("CopyFailed", "Member", "Network"), "networks")
 
     def __getattr__(name):
@@ -40,6 +42,7 @@ __all__ = [
     "Completed",
     "CopyFailed",
     "Cut",
+    "EgressEntry",
     "Event",
     "Exit",
     "FileEntry",
@@ -62,6 +65,7 @@ __all__ = [
     "Sandbox",
     "SandboxInfo",
     "Sandboxes",
+    "SecretInfo",
     "Session",
     "SessionInfo",
     "Snapshot",

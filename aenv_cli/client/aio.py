@@ -23,6 +23,7 @@ from aenv_cli.client.process import Process
 from aenv_cli.client.projects import Keys, Projects
 from aenv_cli.client.results import Output
 from aenv_cli.client.sandbox import Sandbox, Sandboxes
+from aenv_cli.client.secrets import Secrets
 from aenv_cli.client.sessions import Session
 from aenv_cli.client.volumes import Volumes
 from aenv_cli.errors import AenvError
@@ -260,6 +261,13 @@ class AsyncBuilds(_Twin[Builds]):
     cancel = _awaitable(Builds.cancel)
 
 
+class AsyncSecrets(_Twin[Secrets]):
+    create = _awaitable(Secrets.create)
+    update = _awaitable(Secrets.update)
+    list = _awaitable(Secrets.list)
+    remove = _awaitable(Secrets.remove)
+
+
 class AsyncKeys(_Twin[Keys]):
     create = _awaitable(Keys.create)
     list = _awaitable(Keys.list)
@@ -376,6 +384,7 @@ class AsyncSandbox(_Twin[Sandbox]):
     rollback = _awaitable(Sandbox.rollback)
     diff = _awaitable(Sandbox.diff)
     history = _awaitable(Sandbox.history)
+    egress = _awaitable(Sandbox.egress)
     patch = _awaitable(Sandbox.patch)
     grade = _awaitable(Sandbox.grade)
     fork = _making(Sandbox.fork, AsyncSandboxes.of)
@@ -392,6 +401,7 @@ class AsyncClient(_Twin[Client]):
         self.connection = self.blocking.connection
         self.nodes = AsyncNodes(self.blocking.nodes)
         self.builds = AsyncBuilds(self.blocking.builds)
+        self.secrets = AsyncSecrets(self.blocking.secrets)
         self.keys = AsyncKeys(self.blocking.keys)
         self.projects = AsyncProjects(self.blocking.projects)
 

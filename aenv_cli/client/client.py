@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 if TYPE_CHECKING:
     from aenv_cli.client.projects import Keys, Projects
+    from aenv_cli.client.secrets import Secrets
 
 
 class Client:
@@ -70,6 +71,12 @@ class Client:
         from aenv_cli.client.networks import Networks
 
         return Networks(self.connection)
+
+    @property
+    def secrets(self) -> "Secrets":
+        from aenv_cli.client.secrets import Secrets
+
+        return Secrets(self.connection)
 
     @property
     def keys(self) -> "Keys":
@@ -121,6 +128,7 @@ class Client:
         internet: bool | None = None,
         allow: Sequence[str] = (),
         deny: Sequence[str] = (),
+        headers: Mapping[str, Mapping[str, str]] | None = None,
         record: bool = False,
         main: Main | str | Sequence[str] | None = None,
         network: str | Sequence[str] = (),
@@ -132,6 +140,7 @@ class Client:
 
         A snapshot brings its sandbox's variables, and its egress rules unless `internet`, `allow` or `deny`
         is given. With `record`, each command is followed by a snapshot, which SANDBOX@STEP names.
+        `headers` has, for each domain, what is added to requests there, with secrets filled in.
         `main` is a process whose end stops the sandbox.
         On each private `network`, its peers reach it by its name and its `aliases`.
         `volumes` maps paths to volumes, or lists mounts, which may be written as for `--volume`.
@@ -155,6 +164,7 @@ class Client:
             "allowOut": list(allow),
             "denyOut": list(deny),
             **({"record": True} if record else {}),  # An older node refuses these fields.
+            **({"headers": {domain: dict(added) for domain, added in headers.items()}} if headers else {}),
             **({} if extension_params is None else {"extensionParams": extension_params}),
             **({} if main is None else {"main": request_for(main)}),
             **_joining(network, aliases),

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from aenv_cli.client.connection import Connection, Query
 from aenv_cli.client.driver import awaitable, blocking
+from aenv_cli.client.egress import EgressEntry
 from aenv_cli.client.experiments import patch_between
 from aenv_cli.client.files import Files
 from aenv_cli.client.grading import Graded, HiddenFiles, grade
@@ -296,6 +297,11 @@ class Sandbox:
     async def history(self) -> History:
         """List the commands that ran in it. That still works for a while after its removal."""
         return History.parse(await self._call("GET", "/sandbox/history"))
+
+    @blocking
+    async def egress(self) -> list[EgressEntry]:
+        """List the names that it looked up and its connections, oldest first. It lasts as `history` does."""
+        return [*map(EgressEntry.of, (await self._call("GET", "/sandbox/egress"))["entries"])]
 
     def logs(self, *, follow: bool = False) -> Iterator[LogLine]:
         """Yield what happened to it, and its console. With `follow`, go on until it is removed."""

@@ -29,6 +29,7 @@ from aenv_cli.cluster.scheduling.placement import Load, Placement
 from aenv_cli.cluster.scheduling.reconciliation import Reconciler
 from aenv_cli.cluster.scheduling.routing import Routing
 from aenv_cli.cluster.schema import LAYOUT_WITH_PROJECTS, NODES, NODES_CHANGED, ClusterConfig, Member
+from aenv_cli.cluster.secrets import EtcdSecretStore
 from aenv_cli.cluster.store.collection import collect
 from aenv_cli.cluster.store.roots import Roots
 from aenv_cli.cluster.store.snapshots import SharedSnapshots
@@ -79,7 +80,14 @@ class Cluster:
         coordinator = EtcdCoordinator(lease.member, fence, admission, forks, shared, sync, index, removals)
         self.projects = EtcdProjectStore(etcd, lease, members, peers, sync)
         self._volumes = EtcdVolumes(core, config, etcd, lease, roots, index, members, peers)
-        self.node = Node(core, coordinator, volume_directory=self._volumes, project_store=self.projects)
+        secrets = EtcdSecretStore(etcd, config, roots.store)
+        self.node = Node(
+            core,
+            coordinator,
+            volume_directory=self._volumes,
+            project_store=self.projects,
+            secret_store=secrets,
+        )
 
         sandboxes = self.node.sandboxes
         self.migrations = Migrations(

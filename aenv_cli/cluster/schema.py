@@ -24,6 +24,7 @@ SANDBOXES, OWNED, SANDBOX_NAMES = "sandboxes/", "owned/", "sandbox-names/"
 OLDEST, NEWEST = "oldest/", "newest/"
 LIBRARY, LIBRARY_CHANGED, LIBRARY_SHRANK = "library/", "library-changed", "library-shrank"
 PROJECTS = "projects"
+SECRETS, SECRETS_CHANGED, SECRETS_KEY = "secrets/", "secrets-changed", "secrets-key"
 # Below a project's prefix, beside its own `sandboxes/`, `oldest/` and `newest/`.
 LIVE, STARTING, ADMITTED = "live/", "starting/", "admitted"
 VOLUMES, VOLUME_NAMES, VOLUME_CLAIMS = "volumes/", "volume-names/", "volume-claims/"

@@ -21,6 +21,7 @@ _NAMES: dict[str, tuple[str, ...]] = {
     "TEMPLATE": ("template",),
     "NETWORK": ("network",),
     "VOLUME": ("volume",),
+    "SECRET": ("secret",),
     **dict.fromkeys(("SNAPSHOT", "TARGET"), ("snapshot", "template")),
     **dict.fromkeys(("OLD", "NEW", "ROOT", "OBJECT"), _EVERYTHING),
 }
@@ -102,6 +103,8 @@ def _names(client: Client, kinds: tuple[str, ...], current: str) -> Iterator[Can
         found += [((one.name,), one.id, one.mode or one.kind) for one in client.volumes.list()]
     if "snapshot" in kinds or "template" in kinds:
         found += [(one.names, one.id, one.kind) for one in client.snapshots() if one.kind in kinds]
+    if "secret" in kinds:
+        found += [((one.name,), one.id, f"version {one.version}") for one in client.secrets.list()]
     if "network" in kinds:
         found += [((one.name,), one.id, f"{len(one.members)} members") for one in client.networks.list()]
     for names, identifier, description in found:

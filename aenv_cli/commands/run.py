@@ -12,10 +12,12 @@ from aenv_cli.commands.start import (
     Aliases,
     Allow,
     Deny,
+    Headers,
     NetworkOption,
     Publish,
     announce,
     has_internet,
+    headers_of,
     ports_of,
     private_networks,
 )
@@ -63,6 +65,7 @@ def run(
     alias: Aliases = None,
     allow: Allow = None,
     deny: Deny = None,
+    header: Headers = None,
 ) -> int:
     """Start a sandbox, run one command in it, and remove it.
 
@@ -101,6 +104,7 @@ def run(
                     aliases=alias or (),
                     allow=allow or (),
                     deny=deny or (),
+                    headers=headers_of(header),
                     main=main if detach else None,
                     progress=progress,
                 )

@@ -30,6 +30,15 @@ Allow = Annotated[
 Deny = Annotated[
     list[str] | None, Option("--deny", metavar="CIDR", help="Never reach this address or range.")
 ]
+Headers = Annotated[
+    list[str] | None,
+    Option(
+        "--header",
+        metavar="DOMAIN=HEADER",
+        help="Add `NAME: VALUE` to requests for a domain, outside the guest. "
+        "In VALUE, ${e2b.secrets.NAME} stands for a secret.",
+    ),
+]
 Publish = Annotated[
     list[str] | None,
     Option(
@@ -51,6 +60,16 @@ def has_internet(networks: list[str] | None, allow: list[str] | None, deny: list
 
 def private_networks(networks: list[str] | None) -> list[str]:
     return [one for one in networks or () if one not in _WAYS_OUT]
+
+
+def headers_of(texts: list[str] | None) -> dict[str, dict[str, str]]:
+    headers: dict[str, dict[str, str]] = {}
+    for text in texts or ():
+        if not (match := re.fullmatch(r"([^=:]+)=([^:]+):(.*)", text, re.DOTALL)):
+            # The text is not quoted, since it may hold a token.
+            raise BadParameter("--header takes DOMAIN=NAME: VALUE, with no scheme or port in DOMAIN")
+        headers.setdefault(match[1].strip(), {})[match[2].strip()] = match[3]
+    return headers
 
 
 def _port(text: str) -> Port:
@@ -98,6 +117,7 @@ def start(
     alias: Aliases = None,
     allow: Allow = None,
     deny: Deny = None,
+    header: Headers = None,
     secure: Annotated[
         bool, Option("--secure", help="Issue its envd token now, not at an SDK's first connect.")
     ] = False,
@@ -120,6 +140,7 @@ def start(
     $ id=$(aenv start -d ubuntu --mem 2G -l task=42)
     $ aenv start -d nginx -p 8080:80 --timeout 0 --idle-pause 60
     $ aenv start -d ubuntu --allow example.com --allow '*.example.org'
+    $ aenv start -d base --header 'api.example.com=Authorization: Bearer ${e2b.secrets.token}'
     $ aenv start -d ubuntu --network shop --name app
     $ aenv start -d ubuntu --name web --record
     $ aenv start web@3
@@ -148,6 +169,7 @@ def start(
                 aliases=alias or (),
                 allow=allow or (),
                 deny=deny or (),
+                headers=headers_of(header),
                 record=record,
                 extension_params=options.json_object(extension_params, "--extension-params"),
                 progress=progress,

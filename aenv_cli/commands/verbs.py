@@ -47,6 +47,11 @@ SECTIONS: dict[str, list[Verb]] = {
         Verb("volume push", "volume:push"),
         Verb("volume pull", "volume:pull"),
     ],
+    "Secrets": [
+        Verb("secret create", "secret:create"),
+        Verb("secret ls", "secret:ls", ("secret list",)),
+        Verb("secret rm", "secret:rm", ("secret delete",)),
+    ],
     "Looking inside": [
         Verb("logs", "logs:logs"),
         Verb("top", "top:top"),

@@ -13,6 +13,7 @@ from aenv_cli.config import Home, Settings
 from aenv_cli.errors import AenvError, Conflict
 from aenv_cli.registry.layers import LayerStore
 from aenv_cli.runtime.catalog import Catalog, startup_cleanup
+from aenv_cli.runtime.egress import EgressLog
 from aenv_cli.runtime.history import Events, HistoryDatabase
 from aenv_cli.runtime.machine.launcher import Launcher
 from aenv_cli.runtime.machine.running import RunningMachines
@@ -49,6 +50,7 @@ class Core:
         self.records = SandboxRecords(catalog, self.snapshots, self.durability, self.history, self.events)
         self.activity = Activity(self.records)
         self.running = RunningMachines()
+        self.egress_log = EgressLog(self.history, self.running)
         self.members = Members(self.records, self.running)
         self.launcher = Launcher(self.running)
         crashes = Crashes(layers, self.records, self.snapshots, self.durability, self.running)

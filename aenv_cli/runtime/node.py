@@ -23,6 +23,7 @@ from aenv_cli.runtime.containers import (
 )
 from aenv_cli.runtime.coordinator import Coordinator, Standalone
 from aenv_cli.runtime.core import Core
+from aenv_cli.runtime.egress import Egress
 from aenv_cli.runtime.grading import Grading
 from aenv_cli.runtime.history import History, Retention, StepReferences, StepSnapshots
 from aenv_cli.runtime.images import ImageFactory, Images
@@ -55,6 +56,7 @@ from aenv_cli.runtime.sandbox.service import Sandboxes
 from aenv_cli.runtime.sandbox.shutdown import Shutdown
 from aenv_cli.runtime.sandbox.starting import Starter
 from aenv_cli.runtime.sandbox.timeouts import Timeouts
+from aenv_cli.runtime.secrets import CatalogSecretStore, Secrets, SecretStore
 from aenv_cli.runtime.snapshot.compaction import Compactor
 from aenv_cli.runtime.snapshot.pushes import Pushes
 from aenv_cli.runtime.templates import Shape, Templates
@@ -81,6 +83,7 @@ class Node:
         volume_directory: Directory | None = None,
         *,
         project_store: ProjectStore | None = None,
+        secret_store: SecretStore | None = None,
         network_directory: NetworkDirectory | None = None,
     ) -> None:
         self.home = core.home
@@ -93,6 +96,8 @@ class Node:
         catalog, records, running, supervisor = core.catalog, core.records, core.running, core.supervisor
         project_store = project_store or CatalogStore(catalog)
         self.projects, self.running_quota = Projects(project_store), RunningQuota(project_store)
+        self.secrets = Secrets(secret_store or CatalogSecretStore(catalog, core.home.root / "secret_key"))
+        self.egress, self.egress_log = Egress(self.secrets, running, supervisor.services), core.egress_log
         self.snapshots = snapshots = core.snapshots
         self.transfers = transfers = core.transfers
         logs = Logs(core.home.output, core.settings.log_limit_mb << 20, records, snapshots)
@@ -134,6 +139,7 @@ class Node:
             main_launcher,
             core.members,
             attachments,
+            self.egress,
         )
         timeouts = Timeouts(records, supervisor, saver, coordinator)
         self.sandboxes = Sandboxes(
@@ -211,6 +217,7 @@ class Node:
             SnapshotExpiry(snapshots),
             CopyExpiry(self.volumes),
             self.ports,
+            self.egress,
         )
         self._finish_upgrade = partial(leave_overwritten_storage, core, saver, self.sandboxes)
 

@@ -1,11 +1,12 @@
 """Sandboxes and snapshots in E2B's shapes, with a few fields of our own."""
 
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, JsonValue
 from pydantic.alias_generators import to_camel
 
+from aenv_cli.runtime.network.proxy_rules import ProxyRules
 from aenv_cli.runtime.projects import qualified, shown
 from aenv_cli.runtime.records import Sandbox, SandboxOptions, Snapshot
 
@@ -194,9 +195,35 @@ def _network_of(options: SandboxOptions) -> JsonValue:
     given, rules = options.extra.get("network"), options.egress_in_force
     settings = given if isinstance(given, dict) else {}
     has_rules = "allowOut" in settings or "denyOut" in settings
-    if has_rules or options.extra.get("allowInternetAccess") is not None or not (rules.allow or rules.deny):
-        return given
-    return {**settings, "allowOut": [*rules.allow], "denyOut": [*rules.deny]}
+    added = _proxy_settings(rules.proxy) if rules.proxy else {}
+    if (rules.allow or rules.deny) and not has_rules and options.extra.get("allowInternetAccess") is None:
+        added |= {"allowOut": [*rules.allow], "denyOut": [*rules.deny]}
+    return settings | added if added else given
+
+
+def _proxy_settings(proxy: ProxyRules) -> dict[str, JsonValue]:
+    """As in E2B, a password and a header with a randomized placeholder are left out."""
+    settings: dict[str, JsonValue] = {}
+    if proxy.domains:
+        settings["rules"] = {
+            rule.domain: [
+                {
+                    "transform": {
+                        "headers": {one.name: one.value for one in rule.headers if not one.is_conditional}
+                    }
+                }
+            ]
+            for rule in proxy.domains
+        }
+    if socks := proxy.socks:
+        tls = {"enabled": True, "serverName": socks.server_name, "caCert": socks.ca_cert}
+        parts = {
+            "address": f"{socks.host}:{socks.port}",
+            "username": socks.username,
+            "tls": socks.tls and {name: value for name, value in tls.items() if value},
+        }
+        settings["egressProxy"] = cast(JsonValue, {name: value for name, value in parts.items() if value})
+    return settings
 
 
 def detail_of(sandbox: Sandbox, last: Snapshot, domain: str, *, show_crashed: bool = False) -> Detail:

@@ -23,7 +23,7 @@ from aenv_cli.errors import AenvError, Busy, RemoteError
 from aenv_cli.runtime.network import kernel
 from tests.support.docker import SMALL_CONTAINERS
 from tests.support.fork_servers import ForkedCli
-from tests.support.netns import Namespace, closed_world
+from tests.support.netns import Namespace, World, closed_world
 from tests.support.node import AENV, SMALL, ScratchNode
 from tests.support.sdks import eventually
 from tests.support.seeds import quick_boots
@@ -184,11 +184,14 @@ class Host(ScratchNode):
 
 
 class Cluster:
-    def __init__(self, hosts: list[Host], etcd: ScratchEtcd, s3: S3Server, services: Namespace) -> None:
+    def __init__(
+        self, hosts: list[Host], etcd: ScratchEtcd, s3: S3Server, services: Namespace, world: World
+    ) -> None:
         self.hosts = hosts
         self.etcd = etcd
         self.s3 = s3
         self.services = services
+        self.world = world
 
     def owner(self, sandbox_id: str, *, asking: Host | None = None) -> Host:
         info = patiently((asking or self.hosts[0]).remote.sandbox(sandbox_id).refresh)
@@ -238,7 +241,7 @@ class Cluster:
 
 
 @contextmanager
-def three_nodes(folder: Path, command: list[str] = AENV) -> Iterator[Cluster]:
+def three_nodes(folder: Path, command: list[str] = AENV, *, network: str = "none") -> Iterator[Cluster]:
     boots = quick_boots(SMALL)  # It may download, which nothing inside can.
     with ExitStack() as stack:
         world = stack.enter_context(closed_world())
@@ -255,7 +258,7 @@ def three_nodes(folder: Path, command: list[str] = AENV) -> Iterator[Cluster]:
             "AENV_LEASE_SECONDS": str(LEASE_SECONDS),
             **SMALL_CONTAINERS,
             **boots,
-            "AENV_NETWORK": "none",
+            "AENV_NETWORK": network,
             "AENV_IMAGE_METADATA_KEY": "trainer/image",
         }
         hosts = [Host(folder / f"node{number}", one, env) for number, one in enumerate(namespaces, 1)]
@@ -264,7 +267,7 @@ def three_nodes(folder: Path, command: list[str] = AENV) -> Iterator[Cluster]:
             stack.callback(host.kill_host)
             stack.enter_context(host.remote)
             stack.enter_context(host.api)
-        cluster = Cluster(hosts, etcd, s3, services)
+        cluster = Cluster(hosts, etcd, s3, services, world)
         cluster.heal()
         yield cluster
         cluster.heal()

@@ -39,17 +39,18 @@ def free_port() -> int:
 
 @dataclass(frozen=True)
 class Certificate:
-    """A self-signed certificate for 127.0.0.1 and server.test, which is also its own authority."""
+    """A self-signed certificate for 127.0.0.1 and some names, which is also its own authority."""
 
     cert: Path
     key: Path
 
     @classmethod
-    def create(cls, folder: Path) -> "Certificate":
+    def create(cls, folder: Path, domains: tuple[str, ...] = ("server.test",)) -> "Certificate":
         folder.mkdir(parents=True, exist_ok=True)
         made = cls(folder / "public.crt", folder / "private.key")
         request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"]
-        names = ["-subj", "/CN=aenv-tests", "-addext", "subjectAltName=IP:127.0.0.1,DNS:server.test"]
+        listed = "".join(f",DNS:{domain}" for domain in domains)
+        names = ["-subj", "/CN=aenv-tests", "-addext", f"subjectAltName=IP:127.0.0.1{listed}"]
         files = ["-keyout", made.key, "-out", made.cert]
         subprocess.run([*request, *names, *files], check=True, capture_output=True)
         return made

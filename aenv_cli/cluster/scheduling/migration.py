@@ -22,6 +22,7 @@ from aenv_cli.errors import AenvError, Busy, NotFound
 from aenv_cli.registry.manifest import Record
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.history import SandboxHistory
+from aenv_cli.runtime.network import journal
 from aenv_cli.runtime.node import Node
 from aenv_cli.runtime.records import Sandbox, now
 from aenv_cli.runtime.tasks import uninterruptible
@@ -41,6 +42,7 @@ class Take(Record):
     dead_at: int = 0
     wake: bool = False
     history: SandboxHistory | None = None
+    egress: list[journal.Entry] | None = None
 
 
 class Migrations:
@@ -148,10 +150,11 @@ class Migrations:
             failure: AenvError = _is_moving(sandbox_id)
             if found and found.entry.node == self._core.node_id:
                 try:
-                    history = None
+                    take = Take(sandbox_id=sandbox_id, revision=found.revision, wake=wake)
                     with suppress(AenvError):  # One that cannot be read must not hold its sandbox here.
                         history = self._history.find(sandbox_id)
-                    take = Take(sandbox_id=sandbox_id, revision=found.revision, wake=wake, history=history)
+                        egress = await self._core.egress_log.read(sandbox_id)
+                        take = take.model_copy(update={"history": history, "egress": egress})
                     await self._peers.call(member, "take", take, Record, TAKE_SECONDS)
                 except AenvError as error:
                     failure = error
@@ -192,6 +195,7 @@ class Migrations:
             event = sandbox.recovery if went_back else f"moved here from node {former.node}"
             self._sync.receive(await self._claim(found, entry, conditions), event)
             self._history.receive(sandbox_id, request.history, former.node)
+            core.egress_log.receive(sandbox_id, request.egress, former.node)
         if request.wake:
             await self._wake(sandbox_id)
         return Record()

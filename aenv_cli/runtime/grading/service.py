@@ -27,6 +27,7 @@ from aenv_cli.runtime.machine.capture import capture
 from aenv_cli.runtime.machine.clones import clone
 from aenv_cli.runtime.machine.guest import Guest
 from aenv_cli.runtime.machine.instance import Instance
+from aenv_cli.runtime.network import EgressRules
 from aenv_cli.runtime.records import Sandbox, Snapshot
 from aenv_cli.runtime.sandbox.errors import not_running
 from aenv_cli.runtime.sandbox.main_process import guest_of
@@ -93,7 +94,9 @@ class Grading:
                         clone(host, manifest, hostname=sandbox.hostname, shares=shares)
                     )
             await stack.enter_async_context(watched(instance))
-            guest = await guest_of(sandbox, instance)
+            # The clone has no proxy, and after a boot no file for the variables of its trust to name.
+            unproxied = sandbox.options.model_copy(update={"egress": EgressRules()})
+            guest = await guest_of(sandbox.but(options=unproxied), instance)
             _check_agent(guest)
             if manifest.frozen and not seal.keep_processes:
                 await guest.agent.end_processes()

@@ -2,14 +2,16 @@
 
 import logging
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
 from aenv_cli.errors import AenvError, Incompatible
 from aenv_cli.runtime.catalog.lookup import of_caller
+from aenv_cli.runtime.history import egress
 from aenv_cli.runtime.history.models import Removal, SandboxHistory, Step, Summary
+from aenv_cli.runtime.network.journal import Entry, Visit
 from aenv_cli.runtime.projects import qualified
 
 log = logging.getLogger(__name__)
@@ -39,6 +41,14 @@ MIGRATIONS = [
     ALTER TABLE removals ADD COLUMN project TEXT NOT NULL DEFAULT '';
     ALTER TABLE removals ADD COLUMN summary TEXT;
     """,
+    """
+    CREATE TABLE egress (
+        sandbox TEXT NOT NULL, kind TEXT NOT NULL, outcome TEXT NOT NULL, name TEXT NOT NULL,
+        address TEXT NOT NULL, port INTEGER NOT NULL, protocol TEXT NOT NULL, detail TEXT NOT NULL,
+        first REAL NOT NULL, last REAL NOT NULL, times INTEGER NOT NULL,
+        PRIMARY KEY (sandbox, kind, outcome, name, address, port, protocol, detail)
+    ) WITHOUT ROWID
+    """,
 ]
 
 
@@ -48,6 +58,8 @@ class HistoryDatabase:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._is_failing = False
+        # For each sandbox, a gap in place of the egress that could not be written.
+        self._unwritten: dict[str, list[Entry]] = {}
         try:
             self._db = _open(path)
         except (sqlite3.Error, Incompatible) as error:
@@ -121,8 +133,22 @@ class HistoryDatabase:
         for table in ("steps", "gaps"):
             self._db.execute(f"DELETE FROM {table} WHERE sandbox = ?", (sandbox_id,))
 
+    def add_egress(self, sandbox_id: str, entries: Sequence[Entry]) -> None:
+        if entries := [*self._unwritten.pop(sandbox_id, ()), *entries]:
+            with self._writing():
+                egress.add(self._db, sandbox_id, entries)
+            if self._is_failing:
+                self._unwritten[sandbox_id] = [egress.unwritten(entries)]
+
+    def egress(self, sandbox_id: str) -> list[Entry]:
+        rows = self._rows("SELECT * FROM egress WHERE sandbox = ? ORDER BY first", sandbox_id)
+        entries = [Entry(Visit(*visit), first, last, times) for _, *visit, first, last, times in rows]
+        return entries + self._unwritten.get(sandbox_id, [])
+
     def forget(self, sandbox_id: str) -> None:
+        self._unwritten.pop(sandbox_id, None)
         with self._writing():
+            self._db.execute("DELETE FROM egress WHERE sandbox = ?", (sandbox_id,))
             self._drop_steps(sandbox_id)
             self._db.execute("DELETE FROM removals WHERE id = ?", (sandbox_id,))
 

@@ -9,6 +9,7 @@ from aenv_cli.runtime.machine.instance import Instance
 class RunningMachines(Mapping[str, Instance]):
     def __init__(self) -> None:
         self._instances: dict[str, Instance] = {}
+        self.on_add = Observers[[str, Instance]]()
         # Told when the last machine has gone.
         self.on_empty = Observers[[]]()
 
@@ -28,6 +29,7 @@ class RunningMachines(Mapping[str, Instance]):
 
     def add(self, sandbox_id: str, instance: Instance) -> None:
         self._instances[sandbox_id] = instance
+        self.on_add.notify(sandbox_id, instance)
 
     def take(self, sandbox_id: str) -> Instance | None:
         instance = self._instances.pop(sandbox_id, None)

@@ -47,6 +47,12 @@ class ProxyRules(Record):
     project: str = ""
     domains: tuple[DomainRule, ...] = ()
     socks: Socks | None = None
+    # The fields above as a snapshot keeps them. Until its start, a snapshot's sandbox has only this.
+    sealed: str = ""
+
+    @property
+    def is_unopened(self) -> bool:
+        return not (self.domains or self.socks)
 
     @property
     def references(self) -> set[str]:

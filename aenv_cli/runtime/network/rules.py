@@ -60,6 +60,11 @@ class EgressRules(Record):
         return rules
 
     @property
+    def has_lists(self) -> bool:
+        """Whether a caller chose `allow` and `deny`, even as empty."""
+        return not self.model_fields_set.isdisjoint({"allow", "deny"})
+
+    @property
     def allowed_ranges(self) -> tuple[IPv4Network, ...]:
         return _ranges(self.allow + (self.name_servers or ()) if self.allows_domains else self.allow)
 

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from aenv_cli.registry.manifest import Manifest
+from aenv_cli.runtime.egress import trust_variables
 from aenv_cli.runtime.machine.guest import Guest
 from aenv_cli.runtime.machine.instance import Instance
 from aenv_cli.runtime.records import Sandbox
@@ -16,8 +17,12 @@ class MainProcesses(Protocol):
         """Add a sandbox's main process and its logs to its snapshot."""
 
 
+def variables_of(sandbox: Sandbox) -> dict[str, str]:
+    return {**trust_variables(sandbox.options.egress), **sandbox.options.env}
+
+
 async def guest_of(sandbox: Sandbox, instance: Instance) -> Guest:
-    config, env = instance.manifest.config, sandbox.options.env
+    config, env = instance.manifest.config, variables_of(sandbox)
     if sandbox.main:
         spec, env = sandbox.main.spec, {"HOSTNAME": sandbox.hostname, **env}
         config = config.model_copy(

@@ -366,10 +366,7 @@ class Sandboxes:
                     f"cannot change the egress rules of sandbox {sandbox.id}: its networks are internal",
                     hint="connect it to a network that has a way out",
                 )
-            network = (await self._supervisor.services()).network
-            network.check(rules)
-            if sandbox.machine:
-                await network.update(sandbox.machine.name, rules)
+            await self._starter.egress.enforce(sandbox.id, rules)
             options = sandbox.options.model_copy(update={"egress": rules})
             return self._records.commit(sandbox.but(options=options), "egress rules changed")
 

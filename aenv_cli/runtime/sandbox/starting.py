@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 from aenv_cli.errors import NodeStopping
 from aenv_cli.runtime.coordinator import Coordinator
+from aenv_cli.runtime.egress import Egress
 from aenv_cli.runtime.machine.instance import Ending
 from aenv_cli.runtime.machine.launcher import Launcher
 from aenv_cli.runtime.machine.running import RunningMachines
@@ -38,6 +39,7 @@ class Starter:
         main_processes: MainProcesses,
         members: Members,
         volumes: VolumeMounts,
+        egress: Egress,
     ) -> None:
         self._records = records
         self._snapshots = snapshots
@@ -50,6 +52,7 @@ class Starter:
         self._main_processes = main_processes
         self._members = members
         self.volumes = volumes
+        self.egress = egress
         self.starts = Tally()
         self._closed = False
 
@@ -102,15 +105,17 @@ class Starter:
         in_crowd: bool,
     ) -> Sandbox:
         host = await self._supervisor.services()
+        sandbox = await self.egress.with_inherited_rules(sandbox)
         host.network.check(sandbox.options.egress_in_force)
-        # Read only now, because its layers may have been compacted while we waited.
-        snapshot = self._snapshots.get(snapshot_id)
-        manifest = snapshot.manifest
-        instance = await self._launcher.launch(
-            host, snapshot, sandbox, label, peering=self._members.peering(sandbox), in_crowd=in_crowd
-        )
-        former = self._running.get(sandbox.id)
+        async with self.egress.supplying(host.network, sandbox.options.egress):
+            # Read only now, because its layers may have been compacted while we waited.
+            snapshot = self._snapshots.get(snapshot_id)
+            instance = await self._launcher.launch(
+                host, snapshot, sandbox, label, peering=self._members.peering(sandbox), in_crowd=in_crowd
+            )
+        manifest, former = snapshot.manifest, self._running.get(sandbox.id)
         try:
+            await self.egress.make_trusted(instance, sandbox.options.egress)
             if main:
                 self._members.check_agents(sandbox, instance)
             sandbox = await self._main_processes.launched(sandbox, instance, run=main)

@@ -90,7 +90,8 @@ _ROUTES = {
         POST /sandboxes/{sandbox_id}/refreshes
         POST /sandboxes/{sandbox_id}/resume
         POST /sandboxes/{sandbox_id}/timeout
-        * /secrets{rest:path}
+        GET,POST /secrets
+        GET,POST,DELETE /secrets/{secret}
         GET /snapshots
         GET /snapshots/{reference:path}
         GET /teams
@@ -140,6 +141,7 @@ _ROUTES = {
         POST /aenv/v1/sandbox/connect
         POST /aenv/v1/sandbox/disconnect
         POST /aenv/v1/sandbox/download
+        GET /aenv/v1/sandbox/egress
         POST /aenv/v1/sandbox/exec
         GET,POST /aenv/v1/sandbox/extension-params
         POST /aenv/v1/sandbox/grade
@@ -156,6 +158,8 @@ _ROUTES = {
         POST /aenv/v1/sandbox/upload
         GET /aenv/v1/sandbox/wait
         GET /aenv/v1/sandboxes
+        PUT,DELETE /aenv/v1/secret
+        GET,POST /aenv/v1/secrets
         GET /aenv/v1/shared
         GET,DELETE /aenv/v1/snapshot
         POST /aenv/v1/snapshot/push

@@ -6,9 +6,10 @@ from typing import Annotated
 from fastapi import Header, Request, Response
 from pydantic import AliasChoices, Field, JsonValue
 
-from aenv_cli.config import Settings
 from aenv_cli.errors import InvalidInput, Unsupported
+from aenv_cli.runtime.network import EgressRules
 from aenv_cli.runtime.node import Node
+from aenv_cli.runtime.projects import current_project
 from aenv_cli.runtime.records import Sandbox, SandboxOptions
 from aenv_cli.runtime.sandbox.extension_params import checked_boot_args
 from aenv_cli.runtime.templates import DriveRequest, Shape
@@ -68,7 +69,7 @@ class NewSandboxBase(Wire):
     def shape(self) -> Shape:
         return Shape(self.cpu_count or 0, self.memory_mb or 0, self.disk_size_mb or 0)
 
-    def options(self, settings: Settings, *, timeout: int, auto_pause: bool = False) -> SandboxOptions:
+    async def options(self, node: Node, *, timeout: int, auto_pause: bool = False) -> SandboxOptions:
         """The keyword arguments are the route's defaults."""
         auto_pause = auto_pause if self.auto_pause is None else self.auto_pause
         auto_resume = bool(self.auto_resume and self.auto_resume.enabled)
@@ -78,17 +79,15 @@ class NewSandboxBase(Wire):
             raise InvalidInput("autoPauseMemory: false needs autoPause, and rules out autoResume")
         if self.iam:
             raise Unsupported(
-                "aenv does not offer workload identities (iam)", hint="pass credentials in envVars"
+                "aenv does not offer workload identities (iam)", hint="add a secret with network.rules"
             )
-        if network.https_ports:
-            raise Unsupported("aenv does not offer network.httpsPorts yet", hint="serve plain HTTP inside")
-        shown = self.network.model_dump(by_alias=True, exclude_none=True) if self.network else None
-        egress = network.parse(self.allow_internet_access)
+        shown = self.network.shown() if self.network else None
+        egress = await network.parse(node, current_project(), self.allow_internet_access)
         options = SandboxOptions(
             timeout=timeout if self.timeout is None else lifetime(self.timeout),
             on_timeout="pause-disk" if disk_only else "pause" if auto_pause else "kill",
             auto_resume=auto_resume,
-            idle_pause=settings.idle_pause,
+            idle_pause=node.settings.idle_pause,
             paused_retention=self.paused_retention_seconds,
             metadata=self.metadata or {},
             env=self.env_vars or {},
@@ -100,7 +99,7 @@ class NewSandboxBase(Wire):
         if self.custom_extension_params is not None:
             options = options.model_copy(update={"extension_params": self.custom_extension_params})
         # Otherwise a snapshot's sandbox has the rules of the one that it was taken of.
-        is_given = (self.allow_internet_access, network.allow_out, network.deny_out) != (None, None, None)
+        is_given = egress.has_lists or egress != EgressRules()
         return options.model_copy(update={"egress": egress}) if is_given else options
 
 
@@ -170,14 +169,14 @@ IdempotencyKey = Annotated[str, Header(alias="Idempotency-Key", max_length=255)]
 
 @router.post("/v2/sandboxes", status_code=201)
 async def create(body: NewSandbox, node: NodeDep, request: Request, key: IdempotencyKey = "") -> Connection:
-    return await _create(node, request, body, body.options(node.settings, timeout=300), key)
+    return await _create(node, request, body, await body.options(node, timeout=300), key)
 
 
 @router.post("/sandboxes", status_code=201)
 async def create_v1(
     body: NewSandbox, node: NodeDep, request: Request, key: IdempotencyKey = ""
 ) -> Connection:
-    return await _create(node, request, body, body.options(node.settings, timeout=15), key)
+    return await _create(node, request, body, await body.options(node, timeout=15), key)
 
 
 @router.post("/sandboxes-cold", status_code=201)
@@ -185,7 +184,7 @@ async def create_cold(
     body: NewColdSandbox, node: NodeDep, request: Request, response: Response
 ) -> Connection:
     """Boot an image, or a snapshot's disk, with no template in between."""
-    options = body.options(node.settings, timeout=15, auto_pause=True)
+    options = await body.options(node, timeout=15, auto_pause=True)
     options = options.model_copy(update={"boot_args": checked_boot_args(body.extra_boot_args, node.settings)})
     drives = [drive.request() for drive in body.attached_drives or ()]
     if min(len({drive.name for drive in drives}), len({drive.mount_path for drive in drives})) < len(drives):

@@ -150,14 +150,15 @@ async def set_paused_retention(sandbox_id: str, body: PausedRetention, node: Nod
 
 @router.put("/sandboxes/{sandbox_id}/network", status_code=204)
 async def set_network(sandbox_id: str, body: NetworkUpdate, node: NodeDep) -> None:
-    sandbox = await node.sandboxes.set_egress(sandbox_id, body.parse(body.allow_internet_access))
+    rules = await body.parse(node, node.sandboxes.find(sandbox_id).project, body.allow_internet_access)
+    sandbox = await node.sandboxes.set_egress(sandbox_id, rules)
     before = sandbox.options.extra.get("network")
     kept = (
-        {key: value for key, value in before.items() if not key.endswith("Out")}
+        {key: value for key, value in before.items() if key not in ("allowOut", "denyOut", "dnsServers")}
         if isinstance(before, dict)
         else {}
     )
-    lists = body.model_dump(by_alias=True, exclude_none=True, include={"allow_out", "deny_out"})
+    lists = body.shown()
     shown: dict[str, JsonValue] = {"network": kept | lists, "allowInternetAccess": body.allow_internet_access}
     await node.sandboxes.set_options(sandbox.id, extra=sandbox.options.extra | shown)
 

@@ -8,11 +8,6 @@ router = api_router("unsupported")
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 
 
-@router.api_route("/secrets{rest:path}", methods=_METHODS, include_in_schema=False)
-async def secrets() -> None:
-    raise Unsupported("aenv does not offer secrets yet", hint="pass envVars when you create the sandbox")
-
-
 @router.api_route("/teams/{rest:path}", methods=_METHODS, include_in_schema=False)
 @router.api_route("/admin/{rest:path}", methods=_METHODS, include_in_schema=False)
 @router.api_route("/access-tokens{rest:path}", methods=_METHODS, include_in_schema=False)

@@ -4,6 +4,7 @@ from aenv_cli.server.native import (
     builds,
     cluster,
     commands,
+    egress,
     events,
     extension,
     files,
@@ -24,7 +25,7 @@ from aenv_cli.server.native import (
 
 routers = [
     *(module.router for module in (commands, sessions, sandboxes, main_processes, files)),
-    *(module.router for module in (insight, history, events, grading, networks, extension)),
+    *(module.router for module in (insight, history, events, grading, networks, egress, extension)),
     *(module.router for module in (snapshots, volumes, builds, space, fsck, node, cluster)),
     projects.router,
     sandboxes.router_while_draining,

@@ -11,9 +11,10 @@ from aenv_cli.architectures import Architecture, parse_platform
 from aenv_cli.errors import AenvError, Forbidden, InvalidInput, NotFound, RemoteError
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.progress import Progress
+from aenv_cli.runtime.egress import parse_domains
 from aenv_cli.runtime.network import EgressRules
 from aenv_cli.runtime.node import Node
-from aenv_cli.runtime.projects import require
+from aenv_cli.runtime.projects import current_project, require
 from aenv_cli.runtime.records import PublishedPort, Sandbox, SandboxOptions, Snapshot, Status, has_labels
 from aenv_cli.runtime.sandbox.deadlines import deadline_in
 from aenv_cli.runtime.sandbox.errors import not_running
@@ -97,8 +98,10 @@ class Start(Sized):
     internet: bool | None = None
     allow_out: list[Text] = Field(default_factory=list)
     deny_out: list[Text] = Field(default_factory=list)
+    # For each domain, what the proxy adds to its requests.
+    headers: dict[Text, dict[Text, Text]] = Field(default_factory=dict)
 
-    def options(self, idle_pause: int) -> SandboxOptions:
+    async def options(self, node: Node) -> SandboxOptions:
         chosen = self.model_dump(include={"name", "timeout", "on_timeout", "metadata", "secure", "record"})
         if self.extension_params is not None:
             chosen["extension_params"] = self.extension_params
@@ -107,7 +110,10 @@ class Start(Sized):
             if chosen["egress"] != EgressRules():
                 lists = {"allowOut": self.allow_out, "denyOut": self.deny_out}
                 chosen["extra"] = {"network": lists, "allowInternetAccess": self.internet is not False}
-        idle_pause = idle_pause if self.idle_pause is None else self.idle_pause
+        domains = parse_domains({domain: [headers] for domain, headers in self.headers.items()})
+        if proxy := await node.egress.rules(current_project(), domains, None):
+            chosen["egress"] = chosen.get("egress", EgressRules()).model_copy(update={"proxy": proxy})
+        idle_pause = node.settings.idle_pause if self.idle_pause is None else self.idle_pause
         return SandboxOptions(**chosen, env=self.env_vars, idle_pause=idle_pause)
 
 
@@ -160,7 +166,7 @@ def check_host_ports(request: Request, ports: list[int]) -> None:
 async def start(body: Start, node: NodeDep, request: Request) -> Response:
     """Stream the progress of a pull, if the target needs one, and then the sandbox."""
     shape, access = body.shape, partial(access_for, request, body.access)
-    options = body.options(node.settings.idle_pause)
+    options = await body.options(node)
     node.sandboxes.check_name(body.name)  # Before a pull that may take minutes.
     target = await node.steps.resolve(body.target)
     check_host_ports(request, [port.host_port for port in body.ports])

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import ssl
 import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, closing, suppress
@@ -17,6 +18,7 @@ from aenv_cli.runtime.templates.interpreter import VARIABLES_HEADER
 from aenv_cli.runtime.tenancy import is_key
 from aenv_cli.server.auth import same_secret
 from aenv_cli.server.traffic.targets import ID_HEADERS, PORT_HEADERS
+from aenv_cli.server.traffic.tls import TlsStream
 
 HeaderList = list[tuple[bytes, bytes]]
 
@@ -118,4 +120,15 @@ async def dial(guest: Guest, sandbox: Sandbox, port: int) -> AsyncIterator[PortS
         hides_loopback = _setting(sandbox, "exposeLocalhostPorts") is False
         if hides_loopback and port in await listening_ports(guest, _LOOPBACK):
             raise _not_open(port, "it listens on loopback, and exposeLocalhostPorts is false")
-        yield stream
+        https_ports = _setting(sandbox, "httpsPorts")
+        is_https = isinstance(https_ports, list) and port in https_ports
+        yield await _secured(stream, port) if is_https else stream
+
+
+async def _secured(stream: PortStream, port: int) -> PortStream:
+    secured = TlsStream(stream)
+    try:
+        await secured.shake_hands()
+    except (ssl.SSLError, PortClosed):
+        raise BadGateway(f"port {port} does not answer in TLS", hint="it is listed in httpsPorts") from None
+    return secured

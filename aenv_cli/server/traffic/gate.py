@@ -21,6 +21,7 @@ from aenv_cli.errors import (
 )
 from aenv_cli.runtime.machine.guest import Guest
 from aenv_cli.runtime.records import Sandbox
+from aenv_cli.runtime.sandbox.main_process import variables_of
 from aenv_cli.runtime.templates import interpreter
 from aenv_cli.server.access.gate import project_caller, while_key_lasts
 from aenv_cli.server.auth import check_head, has_key, same_secret
@@ -170,7 +171,7 @@ class SandboxTraffic:
             )
         headers = headers_for_guest(scope, sandbox, port, key)
         if port == interpreter.PORT and self._opens_envd(sandbox, scope):
-            headers.append((interpreter.VARIABLES_HEADER, json.dumps(sandbox.options.env).encode()))
+            headers.append((interpreter.VARIABLES_HEADER, json.dumps(variables_of(sandbox)).encode()))
         relay = proxy_http if scope["type"] == "http" else proxy_websocket
         addresses = PublicAddresses(
             scope,

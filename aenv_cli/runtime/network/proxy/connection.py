@@ -81,6 +81,8 @@ class Connection:
         greeting = self._greeting
         self._route = route = self._tenant.route(greeting, self._address, self._port)
         name = greeting.name if route in ("named", "ruled") else ""
+        # Made first, since a missing secret can still be explained to the guest in any version of HTTP.
+        editor = Editor(self._tenant, greeting.name, is_ruled=route == "ruled")
         if self._server and name:
             self._server.reset()
         if name or not self._server:
@@ -93,7 +95,7 @@ class Connection:
             guest = await self._accept()
         self.note("allowed", "by its rule" if route == "ruled" else "")
         if speech:
-            await self._relay_requests(guest, server, speech)
+            await self._relay_requests(guest, server, speech, editor)
         else:
             await relay(guest, server, server.write, guest.write)
 
@@ -122,10 +124,10 @@ class Connection:
 
     async def _accept(self, context: ssl.SSLContext | None = None) -> End:
         # The transport gets a descriptor of its own, since a failed handshake closes that.
-        loop, own = asyncio.get_running_loop(), self._socket.dup()
+        loop, own, guest = asyncio.get_running_loop(), self._socket.dup(), End()
         try:
-            _, self._guest = await loop.connect_accepted_socket(
-                End, own, ssl=context, ssl_shutdown_timeout=_FLUSH_SECONDS if context else None
+            await loop.connect_accepted_socket(
+                lambda: guest, own, ssl=context, ssl_shutdown_timeout=_FLUSH_SECONDS if context else None
             )
         except OSError:
             self.note(
@@ -133,10 +135,10 @@ class Connection:
             )
             raise
         self._socket.close()
-        return self._guest
+        self._guest = guest
+        return guest
 
-    async def _relay_requests(self, guest: End, server: End, speech: str) -> None:
-        editor = Editor(self._tenant, self._greeting.name)
+    async def _relay_requests(self, guest: End, server: End, speech: str, editor: Editor) -> None:
         http = Http2(editor, server.write) if speech == _H2 else Http1(editor, server.write)
 
         def guarded(take: Callable[[bytes], None], data: bytes) -> None:

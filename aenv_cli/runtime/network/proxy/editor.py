@@ -9,13 +9,15 @@ Headers = list[tuple[bytes, bytes]]
 
 
 class Editor:
-    def __init__(self, tenant: Tenant, name: str) -> None:
+    def __init__(self, tenant: Tenant, name: str, *, is_ruled: bool) -> None:
         self._tenant, self._name = tenant, name
         self._known_host: bytes | None = None
         self._basis: tuple[object, object] = (None, None)
         self._ruled: frozenset[bytes] = frozenset()
         self._added: Headers = []
         self._conditional: list[Header] = []
+        if is_ruled:
+            self._prepare()
 
     def check(self, method: bytes, target: bytes, hosts: list[bytes]) -> None:
         """A server that has several names must not be asked for another than the connection's."""

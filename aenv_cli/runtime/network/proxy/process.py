@@ -24,6 +24,7 @@ from aenv_cli.runtime.network.proxy.protocol import (
     Supplies,
     Surroundings,
 )
+from aenv_cli.runtime.network.proxy_rules import ProxyRules
 from aenv_cli.runtime.tasks import in_background, to_the_end
 
 log = logging.getLogger(__name__)
@@ -68,10 +69,15 @@ class ProxyProcess:
             finally:
                 self._journals.pop(machine, None)
 
+    def rules(self) -> set[ProxyRules]:
+        """Those of the machines that it serves."""
+        return {one.rules.proxy for one in self._machines.values() if one.rules.proxy}
+
     async def supply(self, supplies: Supplies) -> None:
         if supplies != self._supplies:
             self._supplies = supplies
-            await self._call(Request(supplies=supplies))
+            if self._link or self._machines:
+                await self._call(Request(supplies=supplies))
 
     async def collect(self, machine: str) -> None:
         """Bring a machine's journal up to date."""
