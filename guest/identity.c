@@ -1,4 +1,5 @@
 /* What must differ between the clones of one snapshot: the clock, the entropy and the hostname. */
+#include <arpa/inet.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,14 +12,16 @@
 #include "system.h"
 
 #define FIRST_HOSTNAME "aenv"
-#define OWN_ADDRESS "127.0.1.1\t"
+#define LOOPBACK "127.0.1.1"
 
 static char hostname[sizeof((struct identity *)0)->hostname] = FIRST_HOSTNAME;
+/* What /etc/hosts gives for it. */
+static char own_address[INET_ADDRSTRLEN] = LOOPBACK;
 
 void identity_start(void)
 {
     static const char HOSTS[] = "127.0.0.1\tlocalhost\n"
-                                "::1\tlocalhost ip6-localhost ip6-loopback\n" OWN_ADDRESS FIRST_HOSTNAME "\n";
+                                "::1\tlocalhost ip6-localhost ip6-loopback\n" LOOPBACK "\t" FIRST_HOSTNAME "\n";
     must(sethostname(hostname, strlen(hostname)), "set the hostname");
     if ((errno = write_text(kept.etc, "hosts", HOSTS)) || (errno = write_text(kept.etc, "resolv.conf", "")) ||
         (errno = write_text(kept.etc, "hostname", FIRST_HOSTNAME "\n")))
@@ -35,19 +38,19 @@ static void rewrite(const char *name, const char *text)
 }
 
 /* Replaces our line of /etc/hosts and keeps the user's. */
-static void rename_in_hosts(const char *name)
+static void change_in_hosts(const char *address, const char *name)
 {
-    char line[sizeof OWN_ADDRESS + sizeof hostname], *hosts = read_text(kept.etc, "hosts");
+    char line[sizeof own_address + sizeof hostname + 1], *hosts = read_text(kept.etc, "hosts");
     char *renamed = hosts ? malloc(strlen(hosts) + sizeof line + 1) : NULL;
     if (renamed) {
-        stpcpy(stpcpy(stpcpy(line, OWN_ADDRESS), hostname), "\n");
+        stpcpy(stpcpy(stpcpy(stpcpy(line, own_address), "\t"), hostname), "\n");
         char *old = strstr(hosts, line);
         if (old)
             *old = 0;
         char *end = stpcpy(renamed, hosts);
         if (end > renamed && end[-1] != '\n')
             *end++ = '\n';
-        end = stpcpy(stpcpy(stpcpy(end, OWN_ADDRESS), name), "\n");
+        end = stpcpy(stpcpy(stpcpy(stpcpy(end, address), "\t"), name), "\n");
         stpcpy(end, old ? old + strlen(line) : "");
         rewrite("hosts", renamed);
     }
@@ -66,9 +69,20 @@ static int set_hostname(const char *name)
     char line[sizeof hostname + 1];
     stpcpy(stpcpy(line, name), "\n");
     rewrite("hostname", line);
-    rename_in_hosts(name);
+    change_in_hosts(own_address, name);
     strcpy(hostname, name);
     return 0;
+}
+
+void identity_set_address(uint32_t address)
+{
+    char text[sizeof own_address] = LOOPBACK;
+    if (address != INADDR_ANY)
+        inet_ntop(AF_INET, &(struct in_addr){htonl(address)}, text, sizeof text);
+    if (strcmp(text, own_address) != 0) {
+        change_in_hosts(text, hostname);
+        strcpy(own_address, text);
+    }
 }
 
 static int reseed(const struct identity *identity)

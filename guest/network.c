@@ -121,5 +121,7 @@ struct failure network_set_private(struct cursor *request)
     }
     for (size_t i = 0; i < count && !error; i++)
         error = add_address(LABELS[i], addresses[i], netmasks[i], gateway);
+    /* Clustered servers tell their peers the address of their own hostname. */
+    identity_set_address(addresses[0]);
     return FAILURE(error, "set the private addresses");
 }

@@ -14,6 +14,8 @@ int narrow_mount(const char *path, const char *sub_path);
 
 void identity_start(void);
 struct failure identity_apply(struct identity *identity);
+/* Makes the hostname resolve to an address, or to the loopback for INADDR_ANY. */
+void identity_set_address(uint32_t address);
 
 struct failure network_setup(struct cursor *request);
 /* Leaves eth0 with exactly these addresses beside its first. */

@@ -16,11 +16,13 @@ from aenv_cli.cluster.membership.lease import BEATS_PER_LEASE, NodeLease
 from aenv_cli.cluster.membership.members import Members
 from aenv_cli.cluster.ownership.checkpoints import take_checkpoints
 from aenv_cli.cluster.ownership.index import SandboxIndex
+from aenv_cli.cluster.ownership.networks import EtcdNetworks
 from aenv_cli.cluster.ownership.removals import Removals
 from aenv_cli.cluster.ownership.sync import OwnerSync
 from aenv_cli.cluster.ownership.volumes import EtcdVolumes
 from aenv_cli.cluster.peers import Peers
 from aenv_cli.cluster.scheduling.admission import Admission
+from aenv_cli.cluster.scheduling.copies import NetworkCopies
 from aenv_cli.cluster.scheduling.drain import drain
 from aenv_cli.cluster.scheduling.failover import Failover
 from aenv_cli.cluster.scheduling.forks import Forks
@@ -75,6 +77,8 @@ class Cluster:
         self.shared = shared = SharedSnapshots(core, config, etcd, lease, roots)
         self.admission = admission = Admission(core, fence, lease, index, roots)
         self.forks = forks = Forks(core, roots, placement, peers, admission)
+        self.copies = NetworkCopies(core, lease, roots, placement, peers, admission)
+        self.networks = EtcdNetworks(core, etcd, lease, members, peers, index, sync)
         self.removals = removals = Removals(core, members, peers)
 
         coordinator = EtcdCoordinator(lease.member, fence, admission, forks, shared, sync, index, removals)
@@ -87,14 +91,15 @@ class Cluster:
             volume_directory=self._volumes,
             project_store=self.projects,
             secret_store=secrets,
+            network_directory=self.networks,
+            place_copies=self.copies.place,
         )
 
-        sandboxes = self.node.sandboxes
         self.migrations = Migrations(
             core, self.node, fence, lease, members, index, roots, shared, sync, placement, peers
         )
         self._failover = Failover(core.node_id, members, index, placement, peers)
-        self._reconciler = Reconciler(core, sandboxes, index, sync, admission, self.migrations)
+        self._reconciler = Reconciler(core, self.node, index, sync, admission, self.migrations, self.networks)
 
     @classmethod
     @asynccontextmanager
@@ -135,6 +140,7 @@ class Cluster:
         for part in (self.peers, self._roster, self.sync, self.shared, self._failover, self._reconciler):
             stack.push_async_callback(part.close)
         stack.push_async_callback(self.projects.close)
+        stack.push_async_callback(self.networks.close)
         await self.lease.join()
         stack.push_async_callback(self._leave)
         keep(self.lease.keep(), "keep the node's lease")
@@ -176,7 +182,7 @@ class Cluster:
 
     async def _take_checkpoints(self) -> None:
         if self.fence.is_open:
-            await take_checkpoints(self._core, self.node.sandboxes, self.sync)
+            await take_checkpoints(self._core, self.node.network_groups, self.sync)
 
     async def _turn_callers_away(self) -> None:
         if self.fence.is_open:
@@ -210,7 +216,7 @@ class Cluster:
 
     async def drain(self, on_moved: Callable[[int, int], None]) -> tuple[int, list[AenvError]]:
         """Move every sandbox away. Return how many went, and why the others stayed."""
-        moved, failures = await drain(self._core.records, self.admission, self.migrations, on_moved)
+        moved, failures = await drain(self._core, self.admission, self.migrations, on_moved)
         await self.shared.settled()
         return moved, failures
 

@@ -230,6 +230,17 @@ class Etcd:
         """A condition: the key was last written at `revision`, or is absent if that is 0."""
         return {**self.key(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision}
 
+    def none_after(self, keys: Json, revision: int) -> Json:
+        """A condition: none of a range's keys was written after `revision`. With 0, the range is empty."""
+        bounds = {name: keys[name] for name in ("key", "range_end")}
+        return {**bounds, "target": "MOD", "result": "LESS", "mod_revision": revision + 1}
+
+    def only_under(self, prefix: str, part: str) -> list[Json]:
+        """Conditions: every key that begins with `prefix` begins with the longer `part`."""
+        whole, own = self.under(prefix), self.under(part)
+        outside = whole | {"range_end": own["key"]}, whole | {"key": own["range_end"]}
+        return [self.none_after(keys, 0) for keys in outside]
+
     def holds(self, key: str, value: str) -> Json:
         return {**self.key(key), "target": "VALUE", "result": "EQUAL", "value": _encode(value)}
 
@@ -242,6 +253,10 @@ class Etcd:
     def when(self, condition: Json, *changes: Json) -> Json:
         """Changes that are left out, without failing the others, unless the condition holds."""
         return {"request_txn": {"compare": [condition], "success": changes}}
+
+    def as_one(self, changes: Sequence[Json]) -> Json:
+        """etcd's limit on a transaction's operations counts only the longest of several such lists."""
+        return {"request_txn": {"success": changes}}
 
     async def commit(self, changes: Sequence[Json], *, only_if: Sequence[Json] = ()) -> int:
         """Make all the changes and return their revision, or 0 if a condition does not hold."""

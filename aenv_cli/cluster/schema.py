@@ -14,7 +14,7 @@ from aenv_cli.runtime.records import Sandbox, SnapshotKind
 R = TypeVar("R", bound=Record)
 
 LAYOUT_VERSION = 1
-# A cluster gets it with its first project, which keeps nodes of older releases from joining.
+# A cluster gets it with its first project or private network. It keeps nodes of older releases out.
 LAYOUT_WITH_PROJECTS = 2
 
 CONFIG = "cluster"
@@ -28,6 +28,7 @@ SECRETS, SECRETS_CHANGED, SECRETS_KEY = "secrets/", "secrets-changed", "secrets-
 # Below a project's prefix, beside its own `sandboxes/`, `oldest/` and `newest/`.
 LIVE, STARTING, ADMITTED = "live/", "starting/", "admitted"
 VOLUMES, VOLUME_NAMES, VOLUME_CLAIMS = "volumes/", "volume-names/", "volume-claims/"
+NETWORKS, NETWORK_MEMBERS = "networks/", "network-members/"
 LOCKS, PINS = "locks/", "pins/"
 
 
@@ -121,6 +122,10 @@ def project_prefix(project: str) -> str:
 
 def owned_key(node: str, sandbox_id: str = "") -> str:
     return f"{OWNED}{node}/{sandbox_id}"
+
+
+def members_prefix(network_id: str, node: str = "") -> str:
+    return f"{NETWORK_MEMBERS}{network_id}/{node}/" if node else f"{NETWORK_MEMBERS}{network_id}/"
 
 
 _MIRROR = str.maketrans("0123456789abcdef", "fedcba9876543210")

@@ -40,7 +40,9 @@ from aenv_cli.runtime.private_networks import (
     NetworkCaptures,
     NetworkDirectory,
     Networks,
+    PlaceCopies,
     Upkeep,
+    place_here,
 )
 from aenv_cli.runtime.records import new_id
 from aenv_cli.runtime.sandbox.connections import PortConnections
@@ -85,6 +87,7 @@ class Node:
         project_store: ProjectStore | None = None,
         secret_store: SecretStore | None = None,
         network_directory: NetworkDirectory | None = None,
+        place_copies: PlaceCopies = place_here,
     ) -> None:
         self.home = core.home
         self.settings = core.settings
@@ -192,7 +195,7 @@ class Node:
             self.networks,
             self.network_groups,
             self.network_copies,
-            network_directory,
+            place_copies,
         )
         # A cluster would take a template's eviction for its removal.
         eviction = Eviction(core, compactor, self.templates, self.projects, evicts_templates=not in_cluster)

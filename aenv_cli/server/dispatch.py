@@ -17,6 +17,8 @@ class About(Enum):
     NEW_SANDBOX = auto()
     # A private network, whose members are all on one node.
     NETWORK = auto()
+    # Docker names the container that is to join or leave a network there.
+    CONTAINER_IN_BODY = auto()
     # The builds of one template run on one node, which also has their files.
     NEW_BUILD = auto()
     TEMPLATE = auto()

@@ -4,7 +4,8 @@ import json
 import secrets
 
 from aenv_cli.cluster import schema
-from aenv_cli.cluster.etcd import Etcd
+from aenv_cli.cluster.etcd import Etcd, Json
+from aenv_cli.cluster.membership.members import Members
 from aenv_cli.cluster.schema import CONFIG, LAYOUT_VERSION, LAYOUT_WITH_PROJECTS, ClusterConfig
 from aenv_cli.config import Home, Settings
 from aenv_cli.errors import Conflict, Incompatible, InvalidInput
@@ -40,6 +41,21 @@ async def found_or_join(etcd: Etcd, home: Home, settings: Settings) -> ClusterCo
     if not joined:
         write_atomically(home.cluster_file, f"{config.id}\n".encode())
     return config
+
+
+async def closing_to_older_nodes(etcd: Etcd, members: Members, what: str) -> list[Json]:
+    """Return the writes that go with the first of `what`, which an older node would drop from a sandbox."""
+    item = await etcd.get(CONFIG)
+    assert item
+    config = schema.parse(ClusterConfig, item)
+    if config.version >= LAYOUT_WITH_PROJECTS:
+        return []
+    await members.refresh()
+    if older := [one.id for one in members.alive if one.layout < LAYOUT_WITH_PROJECTS]:
+        raise Incompatible(
+            f"node {older[0]} runs a release that knows no {what}", hint="upgrade every node first"
+        )
+    return [etcd.put(CONFIG, config.model_copy(update={"version": LAYOUT_WITH_PROJECTS}).model_dump_json())]
 
 
 def _version_of(document: bytes) -> object:

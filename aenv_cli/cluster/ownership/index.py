@@ -7,7 +7,7 @@ from datetime import datetime
 from aenv_cli.cluster import schema
 from aenv_cli.cluster.etcd import BATCH, Etcd, Item, Json
 from aenv_cli.cluster.schema import SANDBOX_NAMES, SANDBOXES, Entry
-from aenv_cli.errors import Conflict, InvalidInput
+from aenv_cli.errors import Busy, Conflict, InvalidInput
 from aenv_cli.runtime.projects import current_project, qualified, sees
 from aenv_cli.runtime.records import Sandbox, shortened
 
@@ -27,6 +27,10 @@ class Found:
         return self.entry.sandbox.id
 
 
+# An entry as it was read, and what is to replace it. None is no entry.
+Change = tuple[Found | None, Entry | None]
+
+
 def _found(item: Item) -> Found:
     return Found(schema.parse(Entry, item), item.revision)
 
@@ -37,6 +41,7 @@ def _index_keys(entry: Entry | None) -> set[str]:
     sandbox = entry.sandbox
     orders = [schema.order_key(sandbox.started_at, sandbox.id, newest_first=way) for way in (True, False)]
     keys = {schema.owned_key(entry.node, sandbox.id), *orders}
+    keys |= {schema.members_prefix(one, entry.node) + sandbox.id for one in sandbox.options.network_ids}
     if own := schema.project_prefix(sandbox.project):
         live = [f"{schema.LIVE}{sandbox.id}/{sandbox.memory_mb}"] if entry.shown.is_live else []
         keys |= {own + key for key in (SANDBOXES + sandbox.id, *orders, *live)}
@@ -49,6 +54,17 @@ def _name_key(sandbox: Sandbox) -> str:
 
 def _name_keys(entry: Entry | None) -> set[str]:
     return {_name_key(entry.sandbox)} if entry and entry.sandbox.options.name else set()
+
+
+def groups_among(entries: Sequence[Found]) -> list[list[Found]]:
+    """Put together those that a chain of private networks joins."""
+    groups: dict[str, list[Found]] = {}
+    group_of_network: dict[str, str] = {}
+    for found in entries:
+        joined = {group_of_network.get(one, "") for one in found.entry.sandbox.options.network_ids}
+        group = groups[found.id] = [*(one for key in joined for one in groups.pop(key, ())), found]
+        group_of_network |= {key: found.id for one in group for key in one.entry.sandbox.options.network_ids}
+    return list(groups.values())
 
 
 class SandboxIndex:
@@ -100,11 +116,17 @@ class SandboxIndex:
 
     async def write(self, before: Found | None, after: Entry | None, *, only_if: Sequence[Json] = ()) -> int:
         """Return the new revision, or 0 if the entry has changed since `before` or a condition fails."""
-        either = after or (before and before.entry)
-        assert either
-        unchanged = self._etcd.is_at(SANDBOXES + either.sandbox.id, before.revision if before else 0)
-        changes = self.changes(before.entry if before else None, after)
-        return await self._etcd.commit(changes, only_if=[unchanged, *only_if])
+        return await self.write_all([(before, after)], only_if=only_if)
+
+    async def write_all(self, changes: Sequence[Change], *, only_if: Sequence[Json] = ()) -> int:
+        """Like `write`, for several entries at one moment."""
+        etcd, conditions, writes = self._etcd, [*only_if], []
+        for before, after in changes:
+            either = after or (before and before.entry)
+            assert either
+            conditions.append(etcd.is_at(SANDBOXES + either.sandbox.id, before.revision if before else 0))
+            writes.append(etcd.as_one(self.changes(before.entry if before else None, after)))
+        return await etcd.commit(writes, only_if=conditions)
 
     async def reserve_name(self, sandbox: Sandbox, lease: int) -> None:
         etcd, name = self._etcd, sandbox.options.name
@@ -132,6 +154,21 @@ class SandboxIndex:
 
     async def owned_by(self, node: str) -> list[Found]:
         return [found async for found in self._indexed(schema.owned_key(node)) if found.entry.node == node]
+
+    async def members(self, network_id: str) -> list[Found]:
+        return [found async for found in self._indexed(schema.members_prefix(network_id))]
+
+    async def is_whole(self, group: Sequence[Found]) -> list[Json]:
+        """Conditions for a write: these are all the members of their networks, and no other is joining."""
+        etcd, ids = self._etcd, {one.id for one in group}
+        conditions = []
+        for network in {network for one in group for network in one.entry.sandbox.options.network_ids}:
+            keys = etcd.under(schema.members_prefix(network))
+            items = await etcd.read(keys)
+            if not ids.issuperset(item.value.decode() for item in items):
+                raise Busy(f"network {network} is getting another member", hint="try again", cause="moved")
+            conditions.append(etcd.none_after(keys, max((item.revision for item in items), default=0)))
+        return conditions
 
     async def page(
         self, keep: Callable[[Sandbox], bool], limit: int, *, newest_first: bool, past: Position | None

@@ -1,11 +1,17 @@
-"""Keeps the entries of this node's sandboxes true, and makes their snapshots durable."""
+"""Keeps the entries of this node's sandboxes true, and makes their snapshots durable.
+
+The members of a network are uploaded and recorded together, so that etcd never has half of a capture.
+"""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from aenv_cli.cluster.membership.lease import NodeLease
-from aenv_cli.cluster.ownership.index import Found, SandboxIndex
+from aenv_cli.cluster.ownership.index import Change, Found, SandboxIndex
 from aenv_cli.cluster.schema import ClusterConfig, Entry, Saved
 from aenv_cli.cluster.store.roots import Roots
 from aenv_cli.cluster.work_queue import WorkQueue, finished, note
@@ -31,6 +37,14 @@ class _Tracked:
     is_foreign: bool = False
 
 
+class _Update(NamedTuple):
+    tracked: _Tracked
+    found: Found | None
+    entry: Entry
+    # Writing even an unchanged entry makes every write that is still on its way fail.
+    is_due: bool
+
+
 class OwnerSync:
     def __init__(
         self, core: Core, config: ClusterConfig, index: SandboxIndex, lease: NodeLease, roots: Roots
@@ -45,6 +59,7 @@ class OwnerSync:
         self.marks = core.catalog.meta_under(self._meta)
         self._tracked: dict[str, _Tracked] = {}
         self._releasing = ""
+        self._turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         self._writes = WorkQueue("record sandbox", self._write, patience=lease.member.lease_seconds)
         self._uploads = WorkQueue("upload sandbox", self._upload, patience=_STORE_PATIENCE)
         core.records.on_change.add(self._follow)
@@ -82,18 +97,20 @@ class OwnerSync:
         self._tracked.setdefault(sandbox_id, _Tracked()).found = None
         self._follow(sandbox_id, self._records.get(sandbox_id))
 
-    def receive(self, found: Found, event: str) -> None:
-        """Add a sandbox that has just become this node's."""
-        saved = found.entry.saved
-        assert saved
-        self._tracked[found.id] = _Tracked(found, is_new=False, saved=saved, named=set(saved.ids))
+    def receive(self, arrivals: Sequence[tuple[Found, str]]) -> None:
+        """Add sandboxes that have just become this node's, each with its event."""
         try:
             # A mark with no sandbox would mean that it was removed here.
             with self._core.catalog.transaction():
-                self._mark(found.id, saved)
-                self._records.move_in(found.entry.shown, event)
+                for found, event in arrivals:
+                    saved = found.entry.saved
+                    assert saved
+                    self._tracked[found.id] = _Tracked(found, is_new=False, saved=saved, named=set(saved.ids))
+                    self._mark(found.id, saved)
+                    self._records.move_in(found.entry.shown, event)
         except BaseException:
-            self.marks.pop(found.id, None)
+            for found, _ in arrivals:
+                self.marks.pop(found.id, None)
             raise
 
     def release(self, sandbox: Sandbox) -> None:
@@ -109,56 +126,84 @@ class OwnerSync:
     def names(self, snapshot_id: str) -> bool:
         return any(snapshot_id in tracked.named for tracked in self._tracked.values())
 
+    def _turn(self, work: str, sandbox_id: str) -> asyncio.Lock:
+        return self._turns.setdefault((work, sandbox_id), asyncio.Lock())
+
+    @asynccontextmanager
+    async def _with_peers(self, work: str, sandbox_id: str) -> AsyncIterator[list[str]]:
+        """Yield its ID and those of its networks' members, while nothing else does that work for them."""
+        ids = sorted({sandbox_id, *(one.id for one in self._core.members.group_of(sandbox_id))})
+        async with AsyncExitStack() as turns:
+            for one in ids:
+                await turns.enter_async_context(self._turn(work, one))
+            yield ids
+
     async def _write(self, sandbox_id: str) -> None:
-        if (tracked := self._tracked.get(sandbox_id)) is None:
-            return
+        async with self._with_peers("write", sandbox_id) as ids:
+            known = [(one, tracked) for one in ids if (tracked := self._tracked.get(one))]
+            read = [(one, tracked, *await self._read(one, tracked)) for one, tracked in known]
+            # With no wait between them, so that they are of one moment.
+            updates = [update for row in read if (update := self._update_of(*row))]
+            gone = [(one, tracked, found) for one, tracked, found, _ in read if not self._records.get(one)]
+            await self._put(updates)
+            for one, tracked, found in gone:
+                await self._delete(one, tracked, found)
+
+    async def _read(self, sandbox_id: str, tracked: _Tracked) -> tuple[Found | None, bool]:
+        """Return its entry, and whether that was known for certain."""
         # Until this write is known to have happened, nothing is.
         known, tracked.found = tracked.found, None
         is_new, tracked.is_new = tracked.is_new and sandbox_id not in self.marks, False
         was_marked = sandbox_id in self.marks
         found = known or (None if is_new else await self._index.get(sandbox_id))
-        sandbox = self._records.get(sandbox_id)
         tracked.is_foreign = found.entry.node != self._core.node_id if found else was_marked
-        if sandbox is None:
-            if found and tracked.is_removed and not tracked.is_foreign:
-                await self._commit(found, None)
-            if tracked.is_removed and self._tracked.get(sandbox_id) is tracked:
-                self.untrack(sandbox_id)
-        elif not tracked.is_foreign:
-            await self._put(sandbox, tracked, found, is_certain=known is not None)
+        return found, known is not None
 
-    async def _put(
-        self, sandbox: Sandbox, tracked: _Tracked, found: Found | None, *, is_certain: bool
-    ) -> None:
-        saved = tracked.saved or (found.entry.saved if found else None)
+    def _update_of(
+        self, sandbox_id: str, tracked: _Tracked, found: Found | None, is_certain: bool
+    ) -> _Update | None:
+        if tracked.is_foreign or not (sandbox := self._records.get(sandbox_id)):
+            return None
         entry = Entry(
             node=self._core.node_id,
             token=found.entry.token if found else 1,
             sandbox=sandbox.but(machine=None, node="", stored_id=""),
-            saved=saved,
+            saved=tracked.saved or (found.entry.saved if found else None),
         )
-        if not found and sandbox.options.name:
-            with suppress(Conflict):  # A home that joins may bring a name that is taken. The ID still serves.
-                await self._index.reserve_name(sandbox, self._lease.id)
-        # Writing even an unchanged entry makes every write that is still on its way fail.
-        if not (found and is_certain and found.entry == entry):
-            found = Found(entry, await self._commit(found, entry))
-        if self._tracked.get(sandbox.id) is not tracked:
-            return
-        tracked.found, tracked.saved = found, tracked.saved or saved
-        tracked.named = {one for kept in (saved, tracked.saved) if kept for one in kept.ids}
-        self._mark(sandbox.id, saved)
-        self._records.note_stored(sandbox.id, self._core.node_id, self.marks[sandbox.id])
+        return _Update(tracked, found, entry, not (found and is_certain and found.entry == entry))
 
-    async def _commit(self, found: Found | None, entry: Entry | None) -> int:
-        if revision := await self._index.write(found, entry, only_if=[self._lease.is_current]):
+    async def _put(self, updates: list[_Update]) -> None:
+        for _, found, entry, _ in updates:
+            if not found and entry.sandbox.options.name:
+                # A home that joins may bring a name that is taken. The ID still serves.
+                with suppress(Conflict):
+                    await self._index.reserve_name(entry.sandbox, self._lease.id)
+        changes = [(one.found, one.entry) for one in updates if one.is_due]
+        revision = await self._commit(changes) if changes else 0
+        for tracked, found, entry, is_due in updates:
+            if self._tracked.get(sandbox_id := entry.sandbox.id) is tracked:
+                tracked.found = Found(entry, revision) if is_due else found
+                tracked.saved = tracked.saved or entry.saved
+                tracked.named = {one for kept in (entry.saved, tracked.saved) if kept for one in kept.ids}
+                self._mark(sandbox_id, entry.saved)
+                self._records.note_stored(sandbox_id, self._core.node_id, self.marks[sandbox_id])
+
+    async def _delete(self, sandbox_id: str, tracked: _Tracked, found: Found | None) -> None:
+        if found and tracked.is_removed and not tracked.is_foreign:
+            await self._commit([(found, None)])
+        if tracked.is_removed and self._tracked.get(sandbox_id) is tracked:
+            self.untrack(sandbox_id)
+
+    async def _commit(self, changes: Sequence[Change]) -> int:
+        if revision := await self._index.write_all(changes, only_if=[self._lease.is_current]):
             return revision
         raise Busy("the node's lease or the sandbox's entry has changed", hint="try again in a moment")
 
     async def is_still_ours(self, sandbox_id: str) -> bool:
         """Settle a hand-over: after True no other node can complete it. It waits until etcd answers."""
         while tracked := self._tracked.get(sandbox_id):
-            tracked.found = None
+            async with self._turn("write", sandbox_id):
+                tracked.found = None
             with suppress(Busy):
                 await finished(self._writes.plan(sandbox_id))
                 return not tracked.is_foreign
@@ -178,22 +223,32 @@ class OwnerSync:
 
     async def _upload(self, sandbox_id: str) -> None:
         await asyncio.sleep(_UPLOAD_DELAY)
-        sandbox, tracked = self._records.get(sandbox_id), self._tracked.get(sandbox_id)
-        if not (sandbox and tracked and self._needs_upload(sandbox, tracked)):
-            return
+        async with self._with_peers("upload", sandbox_id) as ids:
+            due = [
+                (sandbox, tracked)
+                for sandbox in filter(None, map(self._records.get, ids))
+                if (tracked := self._tracked.get(sandbox.id)) and self._needs_upload(sandbox, tracked)
+            ]
+            with ExitStack() as pins:
+                for sandbox, tracked in due:
+                    tracked.named.update((sandbox.snapshot_id, sandbox.salvage_id))
+                    pins.enter_context(self._core.snapshots.pinning(sandbox.snapshot_id))
+                uploads = [await self._uploaded(sandbox) for sandbox, _ in due]
+                for (sandbox, tracked), saved in zip(due, uploads, strict=True):
+                    tracked.saved = saved
+                    tracked.named.update(saved.ids)
+                    self._writes.plan(sandbox.id)
+
+    async def _uploaded(self, sandbox: Sandbox) -> Saved:
         manifest = self._core.snapshots.get(sandbox.snapshot_id).manifest
-        tracked.named.update((sandbox.snapshot_id, sandbox.salvage_id))
-        with self._core.snapshots.pinning(sandbox.snapshot_id):
-            salvage = await self._roots.hold(sandbox.salvage_id) if sandbox.salvage_id else None
-            tracked.saved = Saved(
-                snapshot=await self._roots.hold(sandbox.snapshot_id),
-                salvage=salvage,
-                taken_at=manifest.created,
-                platform=manifest.frozen.platform if manifest.frozen else None,
-                architecture=manifest.architecture,
-            )
-            tracked.named.update(tracked.saved.ids)
-        self._writes.plan(sandbox_id)
+        salvage = await self._roots.hold(sandbox.salvage_id) if sandbox.salvage_id else None
+        return Saved(
+            snapshot=await self._roots.hold(sandbox.snapshot_id),
+            salvage=salvage,
+            taken_at=manifest.created,
+            platform=manifest.frozen.platform if manifest.frozen else None,
+            architecture=manifest.architecture,
+        )
 
     async def recorded(self, sandbox_id: str) -> None:
         """Return once etcd has the sandbox's record as it is now."""

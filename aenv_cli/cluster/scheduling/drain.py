@@ -6,13 +6,13 @@ from collections.abc import Callable
 from aenv_cli.cluster.scheduling.admission import Admission
 from aenv_cli.cluster.scheduling.migration import Migrations
 from aenv_cli.errors import AenvError
-from aenv_cli.runtime.sandbox.records import SandboxRecords
+from aenv_cli.runtime.core import Core
 
 _MIGRATIONS_AT_ONCE, _ROUNDS = 4, 3
 
 
 async def drain(
-    records: SandboxRecords,
+    core: Core,
     admission: Admission,
     migrations: Migrations,
     on_moved: Callable[[int, int], None],
@@ -25,11 +25,11 @@ async def drain(
         nonlocal moved
         async with turns:
             try:
-                await migrations.give(sandbox_id)
-                moved += 1
+                gone = await migrations.give(sandbox_id)
+                moved += gone
                 on_moved(moved, total)
             except AenvError as error:
-                if records.get(sandbox_id):
+                if core.records.get(sandbox_id):
                     failures.append(AenvError(f"sandbox {sandbox_id} stays: {error}", hint=error.hint))
 
     # Later rounds take those that were still starting, and try the failures again.
@@ -37,7 +37,7 @@ async def drain(
         while admission.launching:
             await asyncio.sleep(0.1)
         failures.clear()
-        here = [sandbox.id for sandbox in records.by_start()]
-        await asyncio.gather(*(move(one, moved + len(here)) for one in here))
+        here = [sandbox.id for sandbox in core.records.by_start()]
+        await asyncio.gather(*(move(one, moved + len(here)) for one in core.members.one_of_each_group(here)))
     await migrations.handovers.settled()
     return moved, failures

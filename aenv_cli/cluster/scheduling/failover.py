@@ -5,10 +5,11 @@ import logging
 from dataclasses import replace
 
 from aenv_cli.cluster.membership.members import Members, MemberState
-from aenv_cli.cluster.ownership.index import Found, SandboxIndex
+from aenv_cli.cluster.ownership.index import Found, SandboxIndex, groups_among
 from aenv_cli.cluster.peers import Peers
 from aenv_cli.cluster.scheduling.migration import TAKE_SECONDS, Take
 from aenv_cli.cluster.scheduling.placement import Need, Placement, favourites
+from aenv_cli.cluster.schema import Entry
 from aenv_cli.cluster.work_queue import WorkQueue
 from aenv_cli.errors import Busy
 from aenv_cli.registry.manifest import Record
@@ -22,6 +23,15 @@ _AT_ONCE = 16
 def was_meant_to_run(sandbox: Sandbox) -> bool:
     # One that is idle with no idle time of its own may have been in the middle of a move.
     return sandbox.state == "running" or (sandbox.idle and not sandbox.options.idle_pause)
+
+
+def take_of(group: list[Found], dead_at: int = 0) -> Take:
+    """The request for sandboxes that no node is left to hand over."""
+    first, *others = (
+        Take(sandbox_id=one.id, revision=one.revision, wake=was_meant_to_run(one.entry.sandbox))
+        for one in group
+    )
+    return first.model_copy(update={"dead_at": dead_at, "others": tuple(others)})
 
 
 class Failover:
@@ -52,31 +62,51 @@ class Failover:
             return
         owned = [found for found in await self._index.owned_by(node) if not found.entry.lost]
         results = await asyncio.gather(
-            *(self._rescue(found, state) for found in owned), return_exceptions=True
+            *(self._rescue(group, state) for group in groups_among(owned)), return_exceptions=True
         )
         for failure in filter(None, results):
             raise failure
         self._done[node] = state.revision
 
-    async def _rescue(self, found: Found, state: MemberState) -> None:
-        sandbox, saved = found.entry.sandbox, found.entry.saved
+    async def _rescue(self, group: list[Found], state: MemberState) -> None:
+        """A network goes on without a member that has no durable snapshot, but not without its folders."""
+        stays = any(one.entry.sandbox.options.folders_node for one in group)
+        lost = [one for one in group if stays or not one.entry.saved]
+        rescued = [one for one in group if one not in lost]
         async with self._turns:
-            if saved is None or sandbox.options.folders_node:
-                lost = found.entry.model_copy(update={"lost": True})
-                conditions = self._members.is_still_absent(state.member.id, state.revision)
-                if not await self._index.write(found, lost, only_if=conditions):
-                    raise Busy(f"sandbox {found.id} has changed")
-                log.error("lost with node %s", state.member.id, extra={"sandbox": found.id})
-                return
-            wake = was_meant_to_run(sandbox)
-            need = Need(sandbox.template_id, saved.platform, needs_room=wake, architecture=saved.architecture)
-            try:
-                member = await self._placement.choose(need)
-            except Busy:  # It then stays idle until there is room.
-                member = await self._placement.choose(replace(need, needs_room=False))
-            with self._placement.sending(member):
-                take = Take(sandbox_id=found.id, revision=found.revision, dead_at=state.revision, wake=wake)
-                await self._peers.call(member, "take", take, Record, TAKE_SECONDS)
+            if lost:
+                await self._mark_lost(lost, state, leaves_networks=bool(rescued))
+            if rescued:
+                await self._move(rescued, state)
+
+    async def _mark_lost(self, group: list[Found], state: MemberState, *, leaves_networks: bool) -> None:
+        def as_lost(entry: Entry) -> Entry:
+            sandbox = entry.sandbox
+            sandbox = sandbox.but(options=sandbox.options.without_networks()) if leaves_networks else sandbox
+            return entry.model_copy(update={"lost": True, "sandbox": sandbox})
+
+        conditions = self._members.is_still_absent(state.member.id, state.revision)
+        if not await self._index.write_all([(one, as_lost(one.entry)) for one in group], only_if=conditions):
+            raise Busy(f"sandbox {group[0].id} has changed")
+        for found in group:
+            log.error("lost with node %s", state.member.id, extra={"sandbox": found.id})
+
+    async def _move(self, group: list[Found], state: MemberState) -> None:
+        saved = [one.entry.saved for one in group if one.entry.saved]
+        waking = sum(was_meant_to_run(one.entry.sandbox) for one in group)
+        need = Need(
+            group[0].entry.sandbox.template_id,
+            next((one.platform for one in saved if one.platform), None),
+            needs_room=bool(waking),
+            architecture=saved[0].architecture,
+            size=waking or 1,
+        )
+        try:
+            member = await self._placement.choose(need)
+        except Busy:  # They then stay idle until there is room.
+            member = await self._placement.choose(replace(need, needs_room=False))
+        with self._placement.sending(member):
+            await self._peers.call(member, "take", take_of(group, state.revision), Record, TAKE_SECONDS)
 
     async def close(self) -> None:
         await self._queue.close()

@@ -19,7 +19,7 @@ from aenv_cli.runtime.tasks import uninterruptible
 
 # Up to this many children start beside their parent, which needs no upload and shares its memory.
 SMALL_FORK = 8
-_START_SECONDS = 600
+START_SECONDS = 600
 
 
 class Children(Record):
@@ -74,7 +74,7 @@ class Forks:
     ) -> list[Sandbox | AenvError]:
         try:
             request = Children(stored=await self._roots.hold(snapshot.id), children=share)
-            started = await self._peers.call(member, "children", request, Started, _START_SECONDS)
+            started = await self._peers.call(member, "children", request, Started, START_SECONDS)
         except AenvError as error:
             return [error] * len(share)
         return [one.error if isinstance(one, Failure) else one for one in started.results]

@@ -44,9 +44,12 @@ class Need:
     # A paused sandbox takes no memory.
     needs_room: bool = True
     avoid: str = ""
+    only: str = ""
     architecture: Architecture = HOST
     # Whether the request leaves the architecture to its node, whose default must then be this one.
     by_default: bool = False
+    # How many sandboxes must be on one node, as the members of a network must.
+    size: int = 1
 
 
 def can_restore(need: Need, member: Member) -> bool:
@@ -91,7 +94,9 @@ class Placement:
             waiting = self._candidates(need)
             loads: list[tuple[Member, Load]] = []
             width = CHOICES + count
-            while waiting and (not loads or (need.needs_room and sum(one.room for _, one in loads) < count)):
+            while waiting and (
+                not loads or (need.needs_room and sum(one.room // need.size for _, one in loads) < count)
+            ):
                 loads += await self._loads(waiting[:width], need)
                 waiting, width = waiting[width:], 2 * width
             if chosen := self._assign(loads, need, count):
@@ -107,6 +112,7 @@ class Placement:
 
     def _candidates(self, need: Need) -> list[Member]:
         members = [one for one in self._members.alive if not one.cordoned and one.id != need.avoid]
+        members = [one for one in members if need.only in ("", one.id)]
         members = [
             one
             for one in members
@@ -136,7 +142,7 @@ class Placement:
 
         def cost(choice: tuple[Member, Load]) -> float:
             member, load = choice
-            sandboxes = load.sandboxes + self._on_the_way[member.id] + given[member.id] + 1
+            sandboxes = load.sandboxes + self._on_the_way[member.id] + (given[member.id] + 1) * need.size
             return (
                 sandboxes / (_SANDBOXES_PER_CPU * load.cpus)
                 + load.memory_share
@@ -147,7 +153,9 @@ class Placement:
 
         chosen: list[Member] = []
         while len(chosen) < count:
-            roomy = [pair for pair in loads if not need.needs_room or pair[1].room > given[pair[0].id]]
+            roomy = [
+                pair for pair in loads if not need.needs_room or pair[1].room // need.size > given[pair[0].id]
+            ]
             if not roomy:
                 break
             chosen.append(min(roomy, key=cost)[0])

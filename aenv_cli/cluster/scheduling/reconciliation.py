@@ -2,19 +2,21 @@
 
 import asyncio
 import logging
+from collections.abc import Container
 from contextlib import suppress
 
-from aenv_cli.cluster.ownership.index import SandboxIndex
+from aenv_cli.cluster.ownership.index import Found, SandboxIndex, groups_among
+from aenv_cli.cluster.ownership.networks import EtcdNetworks
 from aenv_cli.cluster.ownership.sync import OwnerSync
 from aenv_cli.cluster.scheduling.admission import Admission
-from aenv_cli.cluster.scheduling.failover import was_meant_to_run
-from aenv_cli.cluster.scheduling.migration import Migrations, Take
+from aenv_cli.cluster.scheduling.failover import take_of
+from aenv_cli.cluster.scheduling.migration import Migrations
 from aenv_cli.cluster.work_queue import WorkQueue
 from aenv_cli.errors import AenvError, NotFound
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.machine.services import machines_folder
+from aenv_cli.runtime.node import Node
 from aenv_cli.runtime.records import now
-from aenv_cli.runtime.sandbox.service import Sandboxes
 from aenv_cli.runtime.vmm import end_machines
 
 log = logging.getLogger(__name__)
@@ -24,14 +26,17 @@ class Reconciler:
     def __init__(
         self,
         core: Core,
-        sandboxes: Sandboxes,
+        node: Node,
         index: SandboxIndex,
         sync: OwnerSync,
         admission: Admission,
         migrations: Migrations,
+        networks: EtcdNetworks,
     ) -> None:
         self._core = core
-        self._sandboxes = sandboxes
+        self._sandboxes = node.sandboxes
+        self._drop_membership = node.networks.drop
+        self._networks = networks
         self._index = index
         self._sync = sync
         self._admission = admission
@@ -43,6 +48,8 @@ class Reconciler:
         permitted all along."""
         records, sync = self._core.records, self._sync
         owned = {found.id: found for found in await self._index.owned_by(self._core.node_id)}
+        await self._networks.take_in()
+        await self._leave_gone_networks(owned)
         for sandbox_id in ({sandbox.id for sandbox in records.by_start()} | sync.marks.keys()) - owned.keys():
             was_recorded = sandbox_id in sync.marks
             found = await self._index.get(sandbox_id)
@@ -56,6 +63,15 @@ class Reconciler:
             sync.resume(found)
             if not records.get(found.id) and found.id not in sync.marks:
                 self._arrivals.plan(found.id)
+
+    async def _leave_gone_networks(self, owned: Container[str]) -> None:
+        """A network may have failed over without a member, or been removed, while this node was away."""
+        for sandbox in self._core.records.with_networks():
+            is_ours = sandbox.id in owned or sandbox.id not in self._sync.marks
+            for membership in sandbox.options.networks if is_ours else ():
+                if not await self._networks.is_here(sandbox, membership):
+                    with suppress(NotFound):
+                        await self._drop_membership(sandbox.id, membership, "which is no longer on its node")
 
     async def _give_up(self, sandbox_id: str) -> None:
         core = self._core
@@ -84,10 +100,13 @@ class Reconciler:
         if sandbox_id in self._sync.marks:
             return
         if found.entry.saved:
-            wake = was_meant_to_run(found.entry.sandbox)
-            await self._migrations.take(Take(sandbox_id=sandbox_id, revision=found.revision, wake=wake))
+            await self._migrations.take(take_of(await self._group_of(found)))
         elif not await self._index.write(found, found.entry.model_copy(update={"lost": True})):
             raise AenvError(f"sandbox {sandbox_id} has changed")
+
+    async def _group_of(self, found: Found) -> list[Found]:
+        owned = await self._index.owned_by(found.entry.node) if found.entry.sandbox.options.networks else []
+        return next((group for group in groups_among(owned) if found in group), [found])
 
     async def close(self) -> None:
         await self._arrivals.close()

@@ -3,13 +3,11 @@
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 from aenv_cli.errors import AenvError, Conflict, InvalidInput, LimitExceeded
 from aenv_cli.runtime.containers import Containers
 from aenv_cli.runtime.core import Core
-from aenv_cli.runtime.private_networks.copies import Copies, copy_of
-from aenv_cli.runtime.private_networks.directory import NetworkDirectory
+from aenv_cli.runtime.private_networks.copies import Copies, PlaceCopies, copy_of
 from aenv_cli.runtime.private_networks.groups import Groups
 from aenv_cli.runtime.private_networks.models import Copy, PrivateNetwork
 from aenv_cli.runtime.private_networks.saved import manifest_of, saved_in
@@ -33,7 +31,7 @@ class NetworkCaptures:
         networks: Networks,
         groups: Groups,
         copies: Copies,
-        directory: NetworkDirectory,
+        place: PlaceCopies,
     ) -> None:
         self._settings = core.settings
         self._records = core.records
@@ -43,12 +41,13 @@ class NetworkCaptures:
         self._containers = containers
         self._networks = networks
         self._groups = groups
-        self._start_copies = partial(directory.place, start_here=copies.start)
+        self._copies = copies
+        self._place = place
 
     @uninterruptible
     async def pause(self, reference: str, *, durable: bool = False) -> PrivateNetwork:
         network = await self._networks.find(reference)
-        async with self._groups.locked([network.id]) as group:
+        async with self._groups.locked(network.id) as group:
             await self._groups.pause(group, f"paused with network {network.name}")
         if durable:
             await asyncio.gather(*(self._sandboxes.make_durable(member.id) for member in group))
@@ -95,7 +94,7 @@ class NetworkCaptures:
             )
             added.append(self._snapshots.add(snapshot))
 
-        async with self._groups.locked([network.id]) as group:
+        async with self._groups.locked(network.id) as group:
             networks = await self._networks_of(network, group)
             await self._groups.checkpoint(group, sync=True, with_it=add)
         return self._snapshots.get(added[0].id)
@@ -111,7 +110,7 @@ class NetworkCaptures:
     ) -> list[Copy | AenvError]:
         """`labels` join those of the new networks and of their members."""
         network = await self._networks.find(reference)
-        async with self._groups.locked([network.id]) as group:
+        async with self._groups.locked(network.id) as group:
             _check_count(count, len(group))
             networks = _labelled(await self._networks_of(network, group), labels)
             parents = await self._groups.checkpoint(group)
@@ -120,7 +119,7 @@ class NetworkCaptures:
             for _ in range(count)
         ]
         with self._pinning(one.snapshot_id for one in parents):
-            return await self._start_copies(copies)
+            return await self._place(copies, self._copies.start)
 
     @uninterruptible
     async def start(
@@ -155,7 +154,7 @@ class NetworkCaptures:
 
         copies = [copy_of(networks, list(members()), snapshot.id, name) for _ in range(count)]
         with self._pinning(one.id for one in own):
-            return await self._start_copies(copies)
+            return await self._place(copies, self._copies.start)
 
     async def _networks_of(self, network: PrivateNetwork, group: list[Sandbox]) -> list[PrivateNetwork]:
         """Return the networks that a copy has, the given one first. Refuse a group that cannot be copied."""

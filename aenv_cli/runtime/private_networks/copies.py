@@ -4,7 +4,7 @@ import asyncio
 import re
 import secrets
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 
 from aenv_cli.errors import AenvError
@@ -15,6 +15,15 @@ from aenv_cli.runtime.private_networks.service import check_network_name
 from aenv_cli.runtime.records import Sandbox, check_name, new_id, now
 from aenv_cli.runtime.sandbox.deadlines import deadline_in
 from aenv_cli.runtime.sandbox.service import Sandboxes
+
+# Starts copies on this node. Each starts or fails on its own.
+StartCopies = Callable[[Sequence[Copy]], Awaitable[list[Copy | AenvError]]]
+# Starts each copy whole, on this node or on another.
+PlaceCopies = Callable[[Sequence[Copy], StartCopies], Awaitable[list[Copy | AenvError]]]
+
+
+async def place_here(copies: Sequence[Copy], start_here: StartCopies) -> list[Copy | AenvError]:
+    return await start_here(copies)
 
 
 class Renaming:
@@ -130,7 +139,7 @@ class Copies:
                 self._records.commit(member.but(node=self._node_id), f"copied into {copy.networks[0].name}")
 
         try:
-            await self._directory.add(copy.networks, commit_members)
+            await self._directory.add(copy, commit_members)
         except AenvError as error:
             return error
         for member in sorted(copy.members, key=lambda one: one.id):

@@ -1,18 +1,16 @@
-"""Where networks' records are kept, and their members placed: on this node, or anywhere in a cluster."""
+"""Where networks' records are kept: in this node's catalog, or in a cluster's etcd."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Protocol
 
-from aenv_cli.errors import AenvError, Conflict
+from aenv_cli.errors import Conflict
 from aenv_cli.registry.documents import parse
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.private_networks.models import Copy, PrivateNetwork
 from aenv_cli.runtime.records import Sandbox
 
 _KEY = "network:"
-
-# Starts copies on this node. Each starts or fails on its own.
-StartCopies = Callable[[Sequence[Copy]], Awaitable[list[Copy | AenvError]]]
 
 
 class NetworkDirectory(Protocol):
@@ -22,19 +20,17 @@ class NetworkDirectory(Protocol):
 
     async def get(self, key: str) -> PrivateNetwork | None: ...
 
-    async def add(self, networks: Sequence[PrivateNetwork], commit_members: Callable[[], None]) -> None:
-        """Add all of them, and their first members, or nothing."""
+    async def add(self, new: Copy, commit_members: Callable[[], None]) -> None:
+        """Add all its networks, and their first members, or nothing."""
 
-    async def remove(self, network: PrivateNetwork) -> None: ...
+    async def remove(self, network: PrivateNetwork) -> None:
+        """Its members on this node are gone. One on another node is a conflict."""
 
     async def members(self, network_id: str) -> list[Sandbox]:
         """Oldest first, on whichever node they are."""
 
-    async def reserve(self, sandbox: Sandbox) -> None:
-        """Keep a sandbox's networks on this node, or refuse it because another has members of theirs."""
-
-    async def place(self, copies: Sequence[Copy], start_here: StartCopies) -> list[Copy | AenvError]:
-        """Start each copy whole, on this node or on another."""
+    def holding(self, networks: Sequence[PrivateNetwork]) -> AbstractAsyncContextManager[None]:
+        """Have these networks' members on this node, and keep them here while the block adds another."""
 
 
 def name_is_taken(network: PrivateNetwork) -> Conflict:
@@ -58,9 +54,9 @@ class CatalogDirectory:
         text = self._catalog.get_meta(_KEY + key)
         return parse_network(key, text.encode()) if text else None
 
-    async def add(self, networks: Sequence[PrivateNetwork], commit_members: Callable[[], None]) -> None:
+    async def add(self, new: Copy, commit_members: Callable[[], None]) -> None:
         with self._records.together():
-            for network in networks:
+            for network in new.networks:
                 if self._catalog.get_meta(_KEY + network.key):
                     raise name_is_taken(network)
                 self._catalog.set_meta(_KEY + network.key, network.model_dump_json())
@@ -72,8 +68,5 @@ class CatalogDirectory:
     async def members(self, network_id: str) -> list[Sandbox]:
         return self._members.of(network_id)
 
-    async def reserve(self, sandbox: Sandbox) -> None:
-        """There is no other node."""
-
-    async def place(self, copies: Sequence[Copy], start_here: StartCopies) -> list[Copy | AenvError]:
-        return await start_here(copies)
+    def holding(self, networks: Sequence[PrivateNetwork]) -> AbstractAsyncContextManager[None]:
+        return nullcontext()

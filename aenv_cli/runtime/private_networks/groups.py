@@ -1,8 +1,14 @@
 """The members of joined networks, held still and saved at one moment."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    suppress,
+)
 
 from aenv_cli.errors import NotFound
 from aenv_cli.runtime.containers import Stopper
@@ -10,6 +16,7 @@ from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.machine.moment import CalledOff, Moment
 from aenv_cli.runtime.records import Sandbox
 from aenv_cli.runtime.sandbox.saving import Saver
+from aenv_cli.runtime.tasks import uninterruptible
 
 
 class Groups:
@@ -26,23 +33,32 @@ class Groups:
         self._saver = saver
         self._stopper = stopper
 
+    def locked(self, network_id: str) -> AbstractAsyncContextManager[list[Sandbox]]:
+        """Yield a network's group, oldest first, while nothing else changes the state of a member."""
+        return self._locked(lambda: self._members.of(*self._members.joined_to([network_id])))
+
+    def locked_with(self, sandbox_id: str) -> AbstractAsyncContextManager[list[Sandbox]]:
+        """The same for a sandbox's group. One that is on no network is a group by itself."""
+        return self._locked(lambda: self._members.group_of(sandbox_id) or [self._records.find(sandbox_id)])
+
     @asynccontextmanager
-    async def locked(self, networks: Iterable[str]) -> AsyncIterator[list[Sandbox]]:
-        """Yield the group, oldest first, while nothing else changes the state of a member."""
-        networks = list(networks)
+    async def _locked(self, group: Callable[[], list[Sandbox]]) -> AsyncIterator[list[Sandbox]]:
         while True:
             async with AsyncExitStack() as locks:
-                ids = {one.id for one in self._group(networks)}
+                ids = {one.id for one in group()}
                 for sandbox_id in sorted(ids):  # In one order, so that two captures cannot block each other.
                     with suppress(NotFound):
                         sandbox = await locks.enter_async_context(self._supervisor.locked(sandbox_id))
                         await self._stopper.end_machine(sandbox)
-                if ids.issuperset(one.id for one in self._group(networks)):
-                    yield self._group(networks)
+                if ids.issuperset(one.id for one in group()):
+                    yield group()
                     return
 
-    def _group(self, networks: list[str]) -> list[Sandbox]:
-        return self._members.of(*self._members.joined_to(networks))
+    @uninterruptible
+    async def checkpoint_with(self, sandbox_id: str) -> None:
+        """Give the running members of a sandbox's group newer snapshots to go back to."""
+        async with self.locked_with(sandbox_id) as group:
+            await self.checkpoint(group)
 
     async def pause(self, group: list[Sandbox], event: str) -> None:
         def pause_idle_members() -> None:

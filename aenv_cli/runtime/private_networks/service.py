@@ -1,18 +1,18 @@
 """Creating, finding and removing private networks, and a sandbox's joining and leaving them."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
 from ipaddress import IPv4Address
 
-from aenv_cli.errors import AenvError, Conflict, InvalidInput, NotFound
+from aenv_cli.errors import AenvError, Conflict, InvalidInput, LimitExceeded, NotFound
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.private_networks import addresses
 from aenv_cli.runtime.private_networks.directory import NetworkDirectory
-from aenv_cli.runtime.private_networks.models import Join, PrivateNetwork
+from aenv_cli.runtime.private_networks.models import Copy, Join, PrivateNetwork
 from aenv_cli.runtime.projects import current_project, qualified, sees
 from aenv_cli.runtime.records import Membership, Sandbox, check_name, long_id, new_id, now
 from aenv_cli.runtime.sandbox.service import Sandboxes
-from aenv_cli.runtime.tasks import uninterruptible
+from aenv_cli.runtime.tasks import in_background, uninterruptible
 
 # Docker's clients mean something else by these.
 _PREDEFINED = ("bridge", "default", "host", "none")
@@ -22,6 +22,12 @@ def check_network_name(name: str) -> None:
     check_name(name)
     if name in _PREDEFINED:
         raise InvalidInput(f"{name!r} cannot be a network's name", hint="Docker's clients reserve it")
+
+
+def _without(sandbox: Sandbox, network_id: str) -> Sandbox:
+    rest = tuple(one for one in sandbox.options.networks if one.network_id != network_id)
+    options = sandbox.options.model_copy(update={"networks": rest})
+    return sandbox.but(options=options if rest else sandbox.options.without_networks())
 
 
 class Networks:
@@ -80,7 +86,7 @@ class Networks:
             if subnet
             else addresses.choose_subnet(one for one in await self.all() if one.project == project),
         )
-        await self._directory.add([network], lambda: None)
+        await self._directory.add(Copy(networks=(network,), members=()), lambda: None)
         return network
 
     @uninterruptible
@@ -116,17 +122,28 @@ class Networks:
         self, joins: Sequence[Join], *, project: str | None = None
     ) -> AsyncIterator[tuple[Membership, ...]]:
         """Yield memberships for a sandbox's options. The block commits its record, or gives them up."""
-        with ExitStack() as promises:
+        networks = [await self.find(join.network) for join in joins]
+        for network in networks:
+            if network.project != (current_project() if project is None else project):
+                raise Conflict(f"network {network.label} takes only the sandboxes of its own project")
+        async with AsyncExitStack() as promises:
+            await promises.enter_async_context(self._directory.holding(networks))
             memberships = []
-            for join in joins:
-                network = await self.find(join.network)
-                if network.project != (current_project() if project is None else project):
-                    raise Conflict(f"network {network.label} takes only the sandboxes of its own project")
+            for network, join in zip(networks, joins, strict=True):
                 memberships.append(membership := self._membership(network, join))
                 self._promised.append(membership)
                 promises.callback(self._promised.remove, membership)
-            addresses.check_together(memberships)
+            self._check_together(memberships)
             yield tuple(memberships)
+
+    def _check_together(self, memberships: Sequence[Membership], sandbox_id: str = "") -> None:
+        addresses.check_together(memberships)
+        group = self._members.of(*self._members.joined_to(one.network_id for one in memberships))
+        if len([one for one in group if one.id != sandbox_id]) >= addresses.MEMBER_LIMIT:
+            raise LimitExceeded(
+                f"networks that share members have at most {addresses.MEMBER_LIMIT} members together",
+                hint="remove some of them",
+            )
 
     def _membership(self, network: PrivateNetwork, join: Join) -> Membership:
         if network.id in self._leaving:
@@ -146,13 +163,14 @@ class Networks:
 
     @uninterruptible
     async def connect(self, reference: str, join: Join) -> Sandbox:
+        found = self._records.find(reference)
+        # The lock comes second: in a cluster, joining may wait for a node that waits for this sandbox.
         async with (
-            self._supervisor.locked(reference) as sandbox,
-            self.joining([join], project=sandbox.project) as (membership,),
+            self.joining([join], project=found.project) as (membership,),
+            self._supervisor.locked(found.id) as sandbox,
         ):
-            addresses.check_together(networks := (*sandbox.options.networks, membership))
+            self._check_together(networks := (*sandbox.options.networks, membership), sandbox.id)
             joined = sandbox.but(options=sandbox.options.model_copy(update={"networks": networks}))
-            await self._directory.reserve(joined)
             # The record comes first. After a kill the next node links a machine as its record says.
             joined = self._records.commit(joined, f"connected to network {membership.network_name}")
             try:
@@ -171,11 +189,22 @@ class Networks:
         async with self._supervisor.locked(reference) as sandbox:
             if network.id not in sandbox.options.network_ids:
                 raise Conflict(f"sandbox {sandbox.id} is not connected to network {network.label}")
-            rest = tuple(one for one in sandbox.options.networks if one.network_id != network.id)
-            options = sandbox.options.model_copy(update={"networks": rest})
-            left = sandbox.but(options=options if rest else sandbox.options.without_networks())
+            left = _without(sandbox, network.id)
             await self._apply(left, is_checked=False)
             return self._records.commit(left, f"disconnected from network {network.name}")
+
+    async def drop(self, sandbox_id: str, membership: Membership, why: str) -> None:
+        """Like `disconnect`, for a network that is no longer here. It does not wait for the guest."""
+
+        async def unlink() -> None:
+            with suppress(NotFound):
+                async with self._supervisor.locked(sandbox_id) as sandbox:
+                    await self._apply(sandbox, is_checked=False)
+
+        async with self._supervisor.locked(sandbox_id) as sandbox:
+            event = f"disconnected from network {membership.network_name}, {why}"
+            self._records.commit(_without(sandbox, membership.network_id), event)
+        in_background(unlink(), f"unlink sandbox {sandbox_id}")
 
     async def _apply(self, sandbox: Sandbox, *, is_checked: bool = True) -> None:
         """Bring the sandbox's machine, if it has one, in line with this record."""

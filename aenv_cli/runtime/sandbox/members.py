@@ -59,6 +59,15 @@ class Members:
         """The sandboxes that are captured and moved with this one, itself too. Empty if it is no member."""
         return self.of(*self.joined_to(self._of_sandbox.get(sandbox_id, ())))
 
+    def one_of_each_group(self, sandbox_ids: Iterable[str]) -> list[str]:
+        """Leave out those that are in the group of an earlier one."""
+        firsts, covered = [], set[str]()
+        for sandbox_id in sandbox_ids:
+            if sandbox_id not in covered:
+                firsts.append(sandbox_id)
+                covered.update(one.id for one in self.group_of(sandbox_id))
+        return firsts
+
     def has_live_peers(self, sandbox_id: str) -> bool:
         return any(
             one.is_live and one.id != sandbox_id for one in self.of(*self._of_sandbox.get(sandbox_id, ()))

@@ -163,10 +163,6 @@ class Sandboxes:
         await self._snapshots.flush()
         await self._coordinator.make_durable(self.find(reference).id)
 
-    async def make_idle(self, sandbox_id: str, event: str) -> None:
-        """Pause a sandbox without its callers noticing, unless its state is changing."""
-        await self._saver.make_idle(sandbox_id, event, only_if=lambda: True)
-
     @uninterruptible
     async def resume(
         self,
@@ -257,13 +253,6 @@ class Sandboxes:
             with_options(last.manifest, sandbox.options.without_networks()), parent=sandbox.parent_id
         )
         return self._snapshots.add_transient(manifest, last.id)
-
-    @uninterruptible
-    async def checkpoint(self, reference: str) -> None:
-        """Give a running sandbox a newer snapshot to go back to."""
-        async with self._supervisor.locked(reference) as sandbox:
-            if sandbox.state == "running":
-                await self._saver.snapshot(sandbox, "internal", sync=False)
 
     @uninterruptible
     async def fork(

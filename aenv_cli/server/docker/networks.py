@@ -12,6 +12,7 @@ from aenv_cli.runtime.private_networks import PrivateNetwork
 from aenv_cli.runtime.projects import current_project
 from aenv_cli.runtime.records import Sandbox, long_id
 from aenv_cli.server.context import NodeDep
+from aenv_cli.server.dispatch import About, Dispatch
 from aenv_cli.server.docker.containers import networking, options
 from aenv_cli.server.docker.containers.listing import matching
 from aenv_cli.server.docker.containers.lookup import container_name, every_container, find_container, is_up
@@ -23,6 +24,7 @@ from aenv_cli.server.errors import json_response
 from aenv_cli.server.views import Text
 
 router = docker_router()
+_WITH_CONTAINER = Dispatch(About.CONTAINER_IN_BODY, by=())
 
 _NO_OPTIONS = options.refused("--opt", "the driver has no options")
 _OPTIONS = {
@@ -160,6 +162,7 @@ async def inspect(reference: str, request: Request, node: NodeDep) -> Response:
 
 
 @router.delete("/networks/{reference}", status_code=204)
+@Dispatch(About.NETWORK, by=("reference",))
 async def remove(reference: str, node: NodeDep) -> None:
     network = await find_network(node, reference)
     if network in BUILT_IN:
@@ -170,6 +173,7 @@ async def remove(reference: str, node: NodeDep) -> None:
 
 
 @router.post("/networks/{reference}/connect")
+@_WITH_CONTAINER
 async def connect(reference: str, body: Connection, node: NodeDep) -> Response:
     network = await find_network(node, reference)
     await networking.connect(node, find_container(node, body.container), network, body.endpoint_config)
@@ -177,6 +181,7 @@ async def connect(reference: str, body: Connection, node: NodeDep) -> Response:
 
 
 @router.post("/networks/{reference}/disconnect")
+@_WITH_CONTAINER
 async def disconnect(reference: str, body: Connection, node: NodeDep) -> Response:
     network = await find_network(node, reference)
     await networking.disconnect(node, find_container(node, body.container), network)

@@ -12,9 +12,11 @@ from starlette.responses import Response
 
 from aenv_cli.cluster import Cluster, swarm
 from aenv_cli.cluster.cluster import AskLoad
+from aenv_cli.cluster.ownership.networks import Give
 from aenv_cli.cluster.ownership.removals import AskRemoval
 from aenv_cli.cluster.ownership.volumes import Answered
 from aenv_cli.cluster.peers import PEER_PATH
+from aenv_cli.cluster.scheduling.copies import Share
 from aenv_cli.cluster.scheduling.forks import Children
 from aenv_cli.cluster.scheduling.handover import Copy
 from aenv_cli.cluster.scheduling.migration import Take
@@ -66,6 +68,13 @@ class Calls:
         elif verb == "children":
             reply = await cluster.forks.start(
                 Children.model_validate_json(body), cluster.node.sandboxes.start_children
+            )
+        elif verb == "give":
+            await cluster.migrations.give_as_asked(Give.model_validate_json(body))
+            reply = Record()
+        elif verb == "copies":
+            reply = await cluster.copies.start(
+                Share.model_validate_json(body), cluster.node.network_copies.start
             )
         elif verb == "projects":
             await cluster.projects.read(fresh=True)

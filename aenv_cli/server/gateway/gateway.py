@@ -31,6 +31,7 @@ from aenv_cli.server.dispatch import (
 from aenv_cli.server.docker.paths import is_docker
 from aenv_cli.server.envd import ENVD_PORT
 from aenv_cli.server.errors import as_aenv_error, error_response, json_response
+from aenv_cli.server.gateway import networks
 from aenv_cli.server.gateway.calls import Calls
 from aenv_cli.server.gateway.folders import node_with_folders
 from aenv_cli.server.gateway.hops import Hops, hops_of, is_call
@@ -109,7 +110,14 @@ class Gateway:
             await (await self._calls.answer(Request(scope, receive)))(scope, receive, send)
         elif about is About.SANDBOX:
             await self._to_owner(subject, scope, receive, send)
-        elif about in (About.ANYWHERE, About.NETWORK) or not is_first_hop:
+        elif about is About.NETWORK:
+            members = await networks.a_member_of(cluster, subject.references[0])
+            await self._to_owner(subject._replace(references=members), scope, receive, send)
+        elif about is About.CONTAINER_IN_BODY:
+            body, receive = await _read_ahead(scope, receive)
+            subject = subject._replace(references=networks.container_in(body))
+            await self._to_owner(subject, scope, receive, send)
+        elif about is About.ANYWHERE or not is_first_hop:
             await self._local.serve(subject, scope, receive, send)
         elif about is About.SURVEY:
             await (await self._calls.survey(Request(scope, receive)))(scope, receive, send)
@@ -153,6 +161,9 @@ class Gateway:
             return None
         if holder := await node_with_folders(self._node, body):
             return await cluster.living_node(holder)
+        joined = await networks.networks_in(cluster, body)
+        if with_peers := await networks.node_with_members(cluster, joined):
+            return with_peers
         asked = parse_platform(
             str(body.get("platform") or QueryParams(scope["query_string"]).get("platform", ""))
         )
@@ -177,6 +188,9 @@ class Gateway:
             architecture=snapshot.manifest.architecture if snapshot else asked or default,
             by_default=not asked and (not snapshot or target in BUILTINS),
         )
+        if joined:
+            chosen = await cluster.placement.choose(need)
+            return await networks.first_node_of(cluster, joined[0], chosen, is_local=is_local(scope))
         if not (key := Headers(scope=scope).get("idempotency-key")):
             return await cluster.placement.choose(need)
         pin = qualified(f"create {key}")
@@ -290,7 +304,8 @@ def _as_a_start(container: dict[str, Any]) -> dict[str, Any]:
     """What bears on placement in Docker's request for a container, in the words of our own request."""
     host = container.get("HostConfig")
     has_ports = isinstance(host, dict) and (host.get("PortBindings") or host.get("PublishAllPorts"))
-    return {"target": container.get("Image"), "ports": has_ports, "HostConfig": host}
+    joins = networks.joins_of_container(container)
+    return {"target": container.get("Image"), "ports": has_ports, "HostConfig": host, "networks": joins}
 
 
 async def _read_ahead(scope: Scope, receive: Receive) -> tuple[dict[str, Any], Receive]:
