@@ -101,7 +101,9 @@ class Entry(Record):
         sandbox = self.sandbox.but(node=self.node, stored_id=self.saved.snapshot.id if self.saved else "")
         if not self.lost:
             return sandbox
-        reason = f"lost with node {self.node}, before it had a durable snapshot"
+        has_folders = sandbox.options.folders_node
+        why = "which has its shared folders" if has_folders else "before it had a durable snapshot"
+        reason = f"lost with node {self.node}, {why}"
         return sandbox.but(state="crashed", idle=False, crash_reason=reason, crash_cause="node_lost")
 
 
