@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <linux/vm_sockets.h>
@@ -19,6 +20,7 @@
 #define PORT_WAIT_US 2000
 #define PORT_TRIES 15000
 #define PAGE 4096
+#define PAGES_A_READ 32
 
 static struct endpoint listener = {.fd = -1}, connection = {.fd = -1};
 static bool starved;
@@ -94,11 +96,24 @@ bool transport_accept(void)
     return replaced;
 }
 
+/* A serial port gives one page to a read. With a part for each page, one call gets all that has come. */
+static size_t read_more_pages(uint8_t *buffer, size_t size)
+{
+    struct iovec parts[PAGES_A_READ];
+    size_t count = MIN(size / PAGE, COUNT(parts));
+    for (size_t i = 0; i < count; i++)
+        parts[i] = (struct iovec){buffer + i * PAGE, PAGE};
+    ssize_t got = readv(connection.fd, parts, (int)count);
+    return got > 0 ? (size_t)got : 0;
+}
+
 ssize_t transport_read(void *buffer, size_t size)
 {
     if (!connection.readable)
         return 0;
     ssize_t got = read(connection.fd, buffer, size);
+    if (got == PAGE && listener.fd < 0)
+        return got + (ssize_t)read_more_pages((uint8_t *)buffer + PAGE, size - PAGE);
     if (got > 0)
         return got;
     connection.readable = false;

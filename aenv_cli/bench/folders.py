@@ -10,7 +10,7 @@ _DISK = "the guest's disk"
 
 
 def run(rig: Rig) -> list[Row]:
-    megabytes, count = (16, 20) if rig.quick else (256, 500)
+    megabytes, count = (16, 20) if rig.quick else (128, 200)
     times: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
     with rig.node() as node:
         (folder := node.home.root / "shared").mkdir()

@@ -35,7 +35,8 @@ def test_every_node_leads_to_a_volumes_own(cluster, monkeypatch):
     others[0].remote.volumes.remove(second)
     assert Volume.destroy(volume.volume_id)
     for host in (home, others[1]):
-        eventually(lambda host=host: not any(host.home.folders.iterdir()))
+        host.remote.collect()
+        assert not any(host.home.folders.iterdir())
 
 
 def test_a_sandbox_stays_with_its_folder_through_a_drain_and_a_failure(cluster, tmp_path):
