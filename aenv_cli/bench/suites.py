@@ -28,6 +28,7 @@ SUITES = {
     "disks": False,
     "cluster": False,
     "peers": False,
+    "egress": False,
     "networks": False,
 }
 

@@ -66,7 +66,7 @@ def test_the_other_name_on_an_address_is_refused_and_recorded(world, node, sandb
     )
     assert [one["host"] for one in world.web.take()] == ["api.test"]
     sandbox.remove()
-    lines = node.out("logs", "--network", sandbox.id, "-o", "json").splitlines()
+    lines = node.out("logs", "--network", sandbox.reference, "-o", "json").splitlines()
     rows = {(row["kind"], row["outcome"], row["name"], row["address"]) for row in map(json.loads, lines)}
     assert rows == {
         ("lookup", "allowed", "api.test", ""),
@@ -74,7 +74,7 @@ def test_the_other_name_on_an_address_is_refused_and_recorded(world, node, sandb
         ("lookup", "refused", "other.test", ""),
         ("connection", "refused", "other.test", WEB),
     }
-    table = node.out("logs", "--network", sandbox.id).splitlines()
+    table = node.out("logs", "--network", sandbox.reference).splitlines()
     assert table[-1].split()[2:7] == ["http", "refused", "other.test", f"{WEB}:80", "1"]
 
 
@@ -146,16 +146,22 @@ def test_a_pushed_snapshot_has_no_token_and_its_headers_stay_home(node, tmp_path
     store = tmp_path / "store"
     with node.client.start("base", headers={"api.test": {**HEADER, "X-Literal": PASSWORD}}) as sandbox:
         assert sh(sandbox, CALL) == "welcome"
-        node.client.push(sandbox.snapshot("pushed"), str(store))
+        node.client.push(sandbox.snapshot("pushed"), f"file://{store}/pushed")
     assert not files_with(TOKEN, store) + files_with(PASSWORD, store)
     with scratch_node(tmp_path / "other", node.env | {"AENV_HOME": str(tmp_path / "other")}) as other:
         other.use(node.command)
-        pulled = other.client.pull(f"{store}/pushed")
+        pulled = other.client.pull(f"file://{store}/pushed")
         with pytest.raises(InvalidInput, match="another node"):
             other.client.start(pulled)
         other.client.secrets.create("token", TOKEN)
         with other.client.start(pulled, headers={"api.test": HEADER}) as sandbox:
             assert sh(sandbox, CALL) == "welcome"
+
+
+@pytest.mark.long
+def test_the_bench_gives_figures(node):
+    rows = json.loads(node.out("bench", "egress", "--quick", "--output", "json", timeout=800))["rows"]
+    assert [row["figure"] > 0 for row in rows] == [True] * 3
 
 
 @pytest.mark.long

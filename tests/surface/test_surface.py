@@ -19,6 +19,15 @@ CORRECTED = {
     "aenv_cli.client.aio:AsyncClient.start: no longer true: internet defaults to True",
     "aenv_cli.client.client:Client.start: no longer true: internet defaults to True",
 }
+# These were described as taking anything, and answered 501 to all of it. They now have E2B's shapes.
+CORRECTED |= {
+    f"{route}: no longer true: takes {body}.{field}[]"
+    for route, body in (
+        *((f"POST {path}", "body.network") for path in ("/sandboxes", "/sandboxes-cold", "/v2/sandboxes")),
+        ("PUT /sandboxes/{}/network", "body"),
+    )
+    for field in ("egressProxy", "rules")
+}
 
 
 @pytest.mark.parametrize("record", RECORDS, ids=lambda path: path.stem)

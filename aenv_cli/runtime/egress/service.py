@@ -91,10 +91,9 @@ class Egress:
                 await network.update(instance.name, rules)
 
     async def _socks(self, request: SocksRequest, project: str) -> Socks:
-        sealed = request.password and (await self._secrets.sealer()).seal(
-            request.password, _password_of(project)
-        )
-        return request.parse().model_copy(update={"sealed_password": sealed})
+        socks, sealer = request.parse(), await self._secrets.sealer()
+        sealed = request.password and sealer.seal(request.password, _password_of(project))
+        return socks.model_copy(update={"sealed_password": sealed})
 
     def supplying(self, network: Network, rules: EgressRules) -> AbstractAsyncContextManager[None]:
         """Surround the moment at which rules come into force, so that no request meets them unsupplied."""
