@@ -303,10 +303,10 @@ class Instance:
             )
         else:
             await self._set_up()
+        for share in self.folders.unseeded if self.folders else ():  # While no mount covers the image.
+            await seed((await self.agent()).files, share, self.host.home.folders)
         await self.mount_volumes()
         if self.folders:
-            for share in self.folders.unseeded:
-                await seed((await self.agent()).files, share, self.host.home.folders)
             await self.folders.serve(await self.agent())
             for share in self.folders.shares:
                 await self.mount_volumes(below=share.target)
