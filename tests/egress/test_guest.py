@@ -15,7 +15,7 @@ from aenv_cli.errors import InvalidInput
 from tests.egress.servers import HEADER, PASSWORD, TOKEN, files_with
 from tests.network.harness import WEB
 from tests.support.guests import eventually, sh
-from tests.support.node import AENV, SMALL, kill_and_wait, scratch_node
+from tests.support.node import AENV, kill_and_wait, scratch_node
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -26,7 +26,7 @@ FLAG = "api.test=Authorization: Bearer ${e2b.secrets.token}"
 @pytest.fixture(scope="module")
 def node(running_world, tmp_path_factory):
     host = running_world.add_host("198.51.100.2")
-    with scratch_node(tmp_path_factory.mktemp("home"), SMALL, template="base") as node:
+    with scratch_node(tmp_path_factory.mktemp("home"), template="base") as node:
         trust = str(running_world.web.certificate.cert)
         node.env |= {"AENV_NETWORK": "tap", "SSL_CERT_FILE": trust, "PYTHONPATH": os.environ["PYTHONPATH"]}
         node.host = host
