@@ -147,7 +147,8 @@ class Rig:
         layers = self.home.layers
         needed = {layer for (layer,) in self.sql("SELECT layer FROM links")}
         unused = """SELECT id FROM snapshots WHERE kind = 'internal'
-            AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE snapshots.id IN (snapshot, salvage))"""
+            AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE snapshots.id IN (snapshot, salvage))
+            AND NOT EXISTS (SELECT 1 FROM volumes WHERE snapshots.id = snapshot)"""
         files = [
             path
             for path in layers.iterdir()
@@ -184,6 +185,7 @@ class Rig:
         for snapshot in self.client.snapshots():
             if snapshot.names != ("tiny",):
                 self.client.remove_snapshot(snapshot)
+        self.client.volumes.prune(every=True)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from aenv_cli.errors import Incompatible
+from aenv_cli.errors import Incompatible, InvalidInput
 from tests.cli.test_copy import described
 from tests.support.guests import fill, sh
 from tests.support.node import AENV, SMALL, scratch_node
@@ -66,6 +66,17 @@ def test_a_large_change_is_saved_whole(node):
 def test_a_cold_start_brings_the_new_agent_to_its_disk(node):
     with node.client.start("saved", cold=True) as booted:
         assert booted.session().run("cat /note").text == "kept\n"
+
+
+def test_its_template_takes_a_volume_and_its_snapshot_does_once_it_boots(node):
+    client, mounts = node.client, {"/v": node.client.volumes.create("work", size_mb=16)}
+    with client.start("tiny", volumes=mounts) as fresh:
+        sh(fresh, "echo written >/v/a")
+    with pytest.raises(InvalidInput, match="holds running processes") as caught:
+        client.start("saved", volumes=mounts)
+    assert "--cold" in caught.value.hint
+    with client.start("saved", cold=True, volumes=mounts) as booted:
+        assert sh(booted, "cat /note /v/a").split() == ["kept", "written"]
 
 
 def test_a_tree_is_copied_both_ways_without_batches(node, tmp_path):

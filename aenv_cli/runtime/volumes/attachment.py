@@ -110,6 +110,8 @@ class Attachments:
         with ExitStack() as stack:
             stack.enter_context(self._claims.launching(sandbox.id))
             lease = stack.enter_context(self._core.layers.lease())
+            # Its layers may have been compacted while this sandbox waited for its turn.
+            snapshot = self._snapshots.get(snapshot.id)
             lease.hold_all(layer for drive in snapshot.manifest.drives for layer in drive.volume.layers)
             start = _Start(_with_mounts(sandbox, mounts), self._core.records.get(sandbox.id), snapshot, lease)
             try:

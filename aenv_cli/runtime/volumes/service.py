@@ -17,7 +17,7 @@ from aenv_cli.runtime.catalog.volumes import Claim, Volume, VolumeKind, VolumeMo
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.machine.drives import VOLUME_DRIVE_BYTES
 from aenv_cli.runtime.projects import current_project, qualified, sees
-from aenv_cli.runtime.records import NAME_LIMIT, has_labels, new_id, new_token, now
+from aenv_cli.runtime.records import NAME_LIMIT, has_labels, is_id, new_id, new_token, now
 from aenv_cli.runtime.snapshot.pushes import Pushes
 from aenv_cli.runtime.tasks import step
 from aenv_cli.runtime.volumes.claims import Claims
@@ -80,7 +80,11 @@ class Volumes:
         self.on_remove.add(self.folders.discard)
 
     async def look_up(self, reference: str) -> Volume | None:
-        found = await self._directory.named(qualified(reference)) or await self._directory.get(reference)
+        """An ID comes first, so that no name can stand in for another volume's."""
+        found = await self._directory.get(reference) if is_id(reference) else None
+        if found and sees(found.project):
+            return found
+        found = await self._directory.named(qualified(reference))
         return found if found and sees(found.project) else None
 
     async def find(self, reference: str) -> Volume:
@@ -205,7 +209,11 @@ class Volumes:
 
     def expiry_of(self, volume: Volume) -> datetime | None:
         """When a copy that the node has made goes, if nothing mounts it by then."""
-        return (volume.unused_since or volume.created_at) + self._copies_last if volume.made_for else None
+        if not volume.made_for:
+            return None
+        # One without content is left by a start that was killed, or by a sandbox that was lost.
+        lasts = self._copies_last if volume.snapshot_id else timedelta()
+        return (volume.unused_since or volume.created_at) + lasts
 
     async def prune(
         self, *, every: bool = False, expired: bool = False, labels: Iterable[str] = ()

@@ -17,6 +17,7 @@ from aenv_cli.registry.progress import Progress, Step
 from aenv_cli.registry.reference import is_snapshot_url
 from aenv_cli.registry.stores import pull_snapshot
 from aenv_cli.runtime.core import Core
+from aenv_cli.runtime.projects import current_project
 from aenv_cli.runtime.snapshot.transfers import NODE_ACCESS
 from aenv_cli.runtime.storage import open_chain
 from aenv_cli.runtime.tasks import in_thread
@@ -33,7 +34,8 @@ class Sources:
         self._transfers = core.transfers
 
     async def empty(self, size: int, lease: Lease) -> LayerChain:
-        return await in_thread(lambda _: empty_disk(lease, size))
+        project = current_project()
+        return await in_thread(lambda _: empty_disk(lease, size, project))
 
     async def image(
         self, source: str, size: int, lease: Lease, access: Access, progress: Progress, *, eager: bool

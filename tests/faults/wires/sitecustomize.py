@@ -32,6 +32,11 @@ NODE = {
     "swap": "runtime.snapshot.compaction:Compactor._swap",
     "upload": "registry.objects.directory:DirectoryStore.upload",
     "note-copy": "registry.layers:LayerStore.add_copy",
+    "add-volume": "runtime.volumes.directory:LocalDirectory.add",
+    "claim": "runtime.volumes.claims:Claims.acquire",
+    "flush-volumes": "runtime.machine.instance:Instance.flush_volumes",
+    "save-volume": "runtime.volumes.contents:Contents.replace",
+    "withdraw": "runtime.volumes.claims:Claims.withdraw",
     "take-over": "runtime.sandbox.adoption:Adoption.run",
 }
 STORAGE = {
