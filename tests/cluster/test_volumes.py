@@ -87,7 +87,7 @@ def test_a_dead_nodes_writer_goes_on_elsewhere_and_its_old_self_changes_nothing(
     eventually(lambda: "recovery" in patiently(writer.refresh).raw)
     with pytest.raises(Conflict, match=f"sandbox {writer.id} writes to it"):
         start(witness)
-    assert patiently(lambda: sh(writer, "cat /v/a; echo again >>/v/a")) == "durable\n"
+    assert patiently(lambda: sh(writer, "cat /v/a; echo again >>/v/a")) == "durable"
     writer.remove()
 
     cluster.heal()
@@ -95,7 +95,7 @@ def test_a_dead_nodes_writer_goes_on_elsewhere_and_its_old_self_changes_nothing(
     with start(witness) as successor:
         assert sh(successor, "cat /v/a").split() == ["durable", "again"]
     with witness.remote.start(fenced, cold=True) as rescued:
-        assert sh(rescued, "cat /v/a") == "later\n"
+        assert sh(rescued, "cat /v/a") == "later"
 
 
 def test_a_lost_writer_keeps_its_place_until_it_is_removed(cluster, work):
@@ -111,13 +111,13 @@ def test_a_lost_writer_keeps_its_place_until_it_is_removed(cluster, work):
         start(witness)
     lost.remove()
     successor = start(witness)
-    assert sh(successor, "cat /v/a; echo successor >/v/a") == "saved\n"
+    assert sh(successor, "cat /v/a; echo successor >/v/a") == "saved"
 
     cluster.heal()
     eventually(lambda: not doomed.machines())
     successor.remove()
     with start_on(cluster, doomed) as last:
-        assert sh(last, "cat /v/a") == "successor\n"
+        assert sh(last, "cat /v/a") == "successor"
 
 
 def test_the_stores_collection_spares_a_volume_that_no_node_has(cluster, work):
@@ -128,4 +128,4 @@ def test_the_stores_collection_spares_a_volume_that_no_node_has(cluster, work):
         one.remote.collect()
     collect_store(STORE, Access(env=cluster.s3.env))
     with start_on(cluster, cluster.hosts[1]) as reader:
-        assert sh(reader, "cat /v/a") == "kept\n"
+        assert sh(reader, "cat /v/a") == "kept"

@@ -24,15 +24,18 @@ from aenv_cli.registry.remote import Remotes
 from aenv_cli.registry.stores import push_snapshot
 from aenv_cli.runtime.containers.log import Cursor, Log
 from aenv_cli.runtime.containers.saved import with_main
+from aenv_cli.runtime.coordinator import Standalone
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.history import Removal
 from aenv_cli.runtime.history.models import Step
 from aenv_cli.runtime.network import EgressRules
+from aenv_cli.runtime.node import Node
 from aenv_cli.runtime.private_networks import PrivateNetwork
 from aenv_cli.runtime.records import MainProcess, MainSpec, Sandbox, SandboxOptions, Snapshot, new_id, now
 from aenv_cli.runtime.snapshot.service import derive
 from aenv_cli.runtime.storage import open_chain
 from aenv_cli.runtime.storage.recovery import DiskRecord, own_workspace
+from tests.formats import services
 from tests.support.oci import digest_of, tar_of
 
 _SIZE = 16 << 20
@@ -88,6 +91,7 @@ async def _fill_catalog(home: Home, scratch: Path) -> Manifest:
         ids = {"id": new_id(), "template_id": base.id, "snapshot_id": saved.id}
         core.records.commit(Sandbox(options=options, state="paused", **ids, **size), "paused")
         _add_container(core, base, size)
+        await services.fill(core, Node(core, Standalone()), scratch)
         core.catalog.set_meta("boot_id", "an earlier boot")
     return saved
 
@@ -143,7 +147,7 @@ def make(archive: Path) -> None:
         home.config_file.write_text("version = 1\nmemory_mb = 256\n")
         (scratch / "digests.json").write_text(json.dumps(digests(saved, home)))
         with tarfile.open(archive, "x:xz") as tar:
-            for name in ("home", "store", "digests.json"):
+            for name in ("home", "store", "digests.json", "key.digest"):
                 tar.add(scratch / name, name, filter=anonymous)
 
 

@@ -50,7 +50,7 @@ def make(archive: Path) -> None:
         keys = asyncio.run(_join_and_leave(folder, settings_for(etcd, folder)))
         (folder / "etcd.json").write_text(json.dumps(keys, indent=1))
         with tarfile.open(archive, "x:xz") as tar:
-            for name in ("etcd.json", "shared", "digests.json"):
+            for name in ("etcd.json", "shared", "digests.json", "key.digest"):
                 tar.add(folder / name, name, filter=anonymous)
 
 

@@ -15,11 +15,15 @@ from aenv_cli.registry.access import Access
 from aenv_cli.registry.convert import diff_disks
 from aenv_cli.runtime.containers.log import Log
 from aenv_cli.runtime.containers.saved import saved_in
+from aenv_cli.runtime.coordinator import Standalone
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.maintenance.fsck import Fsck
 from aenv_cli.runtime.network import EgressRules
+from aenv_cli.runtime.node import Node
 from aenv_cli.runtime.private_networks.directory import CatalogDirectory
 from aenv_cli.runtime.storage import open_chain, recover_disks
+from aenv_cli.runtime.volumes import VolumeRecipe
+from tests.formats import services
 from tests.formats.make import archives_in, digests, unpack
 
 ARCHIVES = archives_in()
@@ -77,6 +81,32 @@ def test_earlier_container_opens_with_its_logs_and_its_history(archive, tmp_path
         assert core.history.removal("gone").cause == "expired"
         (network,) = await CatalogDirectory(core).all()
         assert (network.name, network.internal) == ("project", True)
+
+    with_core(unpack(archive, tmp_path), inspect)
+
+
+@pytest.mark.parametrize("archive", ARCHIVES[:3], ids=lambda path: path.name)
+def test_a_home_from_before_volumes_takes_one(archive, tmp_path):
+    home = unpack(archive, tmp_path)
+    recipe = VolumeRecipe(image="base")
+    made = with_core(home, lambda core: Node(core, Standalone()).volumes.create_block("work", recipe))
+
+    async def inspect(core):
+        assert core.catalog.volumes.all() == [made]
+        content, base = core.snapshots.get(made.snapshot_id), core.snapshots.find("base")
+        assert content.manifest.layers == base.manifest.layers
+        assert (await Fsck(core).run()).problems == ()
+
+    with_core(home, inspect)
+
+
+@pytest.mark.parametrize("archive", ARCHIVES[3:], ids=lambda path: path.name)
+def test_earlier_volumes_projects_and_secrets_open(archive, tmp_path):
+    async def inspect(core):
+        writer, work = core.records.find("writer"), core.catalog.volumes.named("work")
+        (drive,) = core.snapshots.get(writer.snapshot_id).manifest.drives
+        assert (work.writer, work.id, work.lease) == (writer.id, drive.holds.id, drive.holds.lease)
+        await services.check(core, Node(core, Standalone()), tmp_path)
 
     with_core(unpack(archive, tmp_path), inspect)
 

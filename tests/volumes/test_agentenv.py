@@ -66,7 +66,7 @@ def test_the_commands(shell, client, image):
         echo $SANDBOX_A $SANDBOX_B
     """).split()
     script = "cat /models/weights; touch /models/new 2>/dev/null || echo refused"
-    assert [sh(client.sandbox(one), script) for one in readers] == ["model\nrefused\n"] * 2
+    assert [sh(client.sandbox(one), script) for one in readers] == ["model\nrefused"] * 2
 
     assert "job-42-data" in shell("aenv volume list")
     shown = json.loads(shell("aenv volume inspect job-42-data"))
@@ -91,6 +91,6 @@ def test_the_requests(shell, client, image):
     made = curl("/volumes", fork)
     started = curl("/sandboxes", {"templateID": "ubuntu", "volumeMounts": {"/workspace/data": "job-42-data"}})
     script = "cd /workspace/data; echo more >>weights; cat weights"
-    assert sh(client.sandbox(started["sandboxID"]), script) == "model\nmore\n"
+    assert sh(client.sandbox(started["sandboxID"]), script) == "model\nmore"
     assert [one["name"] for one in curl("/volumes")] == ["dataset-base", "job-42-data"]
     assert curl("/volumes/job-42-data")["volumeID"] == made["volumeID"]

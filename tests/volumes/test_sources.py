@@ -27,12 +27,12 @@ def test_a_folder_an_image_and_a_copy_of_a_volume_that_is_being_written(client, 
 
     with start(client, {"/v": "folder", "/image": image}) as writer:
         script = "cat /v/link /image/a; stat -Lc %a /v/link; ls /image; echo unflushed >/v/new"
-        assert sh(writer, script).split() == ["folder", "image", "640", "a", "lost+found"]
+        assert sh(writer, script).split() == ["folder", "image", "640", "a"]
         assert client.volumes.create("copy", from_volume="folder", size_mb=128).size_mb == 128
         sh(writer, "echo later >/v/new")
     *lines, megabytes = run(client, "copy", "cat /v/link /v/new; df -m /v | awk 'NR==2 {print $2}'").split()
     assert lines == ["folder", "unflushed"] and 100 < int(megabytes) <= 128
-    assert run(client, "folder", "cat /v/new") == "later\n"
+    assert run(client, "folder", "cat /v/new") == "later"
 
 
 def test_what_cannot_be_made_leaves_nothing(client, tmp_path):
@@ -99,7 +99,7 @@ def test_a_pushed_volume_is_read_on_demand_and_a_change_costs_its_size(node, oth
     other.aenv("volume", "pull", url, name)
     assert other.client.volumes.get(name).size_mb == 1024
     with start(other.client, {"/v": name}) as sandbox:
-        assert sh(sandbox, "cat /v/small; echo more >>/v/small") == "small\n"
+        assert sh(sandbox, "cat /v/small; echo more >>/v/small") == "small"
         assert stored(other.client, "block volumes", "cache of remote layers") - before < len(large) / 2
         assert sh(sandbox, "md5sum </v/large").split()[0] == hashlib.md5(large).hexdigest()
         sizes = s3.sizes()
@@ -107,7 +107,7 @@ def test_a_pushed_volume_is_read_on_demand_and_a_change_costs_its_size(node, oth
     assert sum(s3.sizes().values()) - sum(sizes.values()) < len(large) / 4
 
     node.aenv("volume", "pull", f"{url}-changed", "back", "--eager", "--mode", "ro", env=s3.env)
-    assert run(node.client, "back", "cat /v/small") == "small\nmore\n"
+    assert run(node.client, "back", "cat /v/small") == "small\nmore"
     assert other.client.fsck().problems == []
 
 
