@@ -15,17 +15,21 @@ from aenv_cli.bench.slowstore import BUCKET, slow_store
 _REST = 0.2
 _READER_MEMORY_MB = 256
 _LATENCY, _BYTES_PER_SECOND = 0.005, 1e9 / 8
-_MOUNTS = {"without": [], "writer": ["/data=work"], "reader": ["/data=work:ro"]}
+_MOUNTS = {"without": [], "reader": ["/data=base"], "copy": ["/data=copy"], "writer": ["/data=work"]}
+# These boot the template's form, and show the node what is in demand.
+_UNCOUNTED_ROUNDS = 4
 
 
 def _starts(rig: Rig) -> list[Row]:
     times: defaultdict[str, list[float]] = defaultdict(list)
     with rig.node() as node, node.start():  # The standbys last while any sandbox runs.
-        node.client.volumes.create("work")
-        # The first rounds boot the template's form, and show the node what is in demand.
-        for is_counted in (False, False, *(True for _ in rig.rounds(40))):
+        volumes = node.client.volumes
+        volumes.create("base", mode="ro")
+        volumes.create("work")
+        for is_counted in [False] * _UNCOUNTED_ROUNDS + [True] * len(rig.rounds(40)):
+            volumes.create("copy", from_volume="base")
+            taken = times if is_counted else defaultdict(list)
             for case, mounts in _MOUNTS.items():
-                taken = times if is_counted else defaultdict(list)
                 time.sleep(_REST)
                 with timed(taken[f"both {case}"]):
                     with timed(taken[f"start {case}"]):
@@ -33,6 +37,7 @@ def _starts(rig: Rig) -> list[Row]:
                     sandbox.exec(["true"], check=True)
                 with timed(taken[f"remove {case}"]):
                     sandbox.remove()
+            volumes.remove("copy")
 
     def row(measure: str, step: str, case: str, target: float | None = None) -> Row:
         return Row(
@@ -40,9 +45,10 @@ def _starts(rig: Rig) -> list[Row]:
         )
 
     return [
-        row("Start with a volume", "start", "writer", 1.5),
         row("Start with a read-only volume", "start", "reader", 1.5),
-        row("Start and first command with a volume", "both", "writer"),
+        row("Start with a new copy of a volume", "start", "copy", 1.5),
+        row("Start with a volume that has just changed", "start", "writer", 1.5),
+        row("Start and first command with the changed one", "both", "writer"),
         row("Removal that saves a volume", "remove", "writer"),
     ]
 

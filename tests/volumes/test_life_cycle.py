@@ -1,5 +1,6 @@
 """A block volume through its sandboxes' pauses, forks, snapshots, rollbacks, crashes and stops."""
 
+import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,8 @@ from tests.volumes.helpers import names, run, start
 
 # The kernel makes this file at its boot, so its time tells two boots apart, and two restores not.
 BOOT = "stat -c %z /dev/vdb"
+# The same for two mounts: each makes the folder that it covers.
+MOUNT = "mount --bind / /tmp; stat -c %z /tmp/v"
 
 
 @pytest.fixture
@@ -30,6 +33,23 @@ def test_volumes_of_any_size_outlive_their_sandboxes_and_share_one_boot(client, 
     assert kept == "one" and 48 < int(megabytes) <= 64
     kept, megabytes = run(client, "large", f"cat /v/a; {size}").split()
     assert kept == "two" and 60_000 < int(megabytes) <= 65_536
+
+
+def test_starts_with_the_same_content_share_one_mount_and_no_writes(client, work):
+    run(client, "work", "echo base >/v/a")
+    numbers, mounts = itertools.count(), []
+
+    def shares_its_mount() -> bool:
+        name = client.volumes.create(f"copy{next(numbers)}", from_volume="work").name
+        kept, mounted = run(client, name, f"cat /v/a; echo {name} >/v/a; {MOUNT}").split("\n")
+        assert kept == "base"
+        mounts.append(mounted)
+        return mounts.count(mounted) == 2
+
+    eventually(shares_its_mount)
+    client.collect()
+    last = f"copy{len(mounts) - 1}"
+    assert [run(client, name, "cat /v/a") for name in ("work", last)] == ["base", last]
 
 
 def test_one_writes_or_many_read(client, work):

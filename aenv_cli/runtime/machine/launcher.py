@@ -3,15 +3,18 @@
 import asyncio
 import time
 from collections import OrderedDict
+from collections.abc import Hashable
 from contextlib import suppress
 from functools import partial
 
 from aenv_cli.errors import AenvError
+from aenv_cli.registry.manifest import Manifest
 from aenv_cli.runtime.extension import Launch
 from aenv_cli.runtime.folders import shares_of
 from aenv_cli.runtime.machine.guest import Guest
 from aenv_cli.runtime.machine.instance import Instance
 from aenv_cli.runtime.machine.pool import Pools
+from aenv_cli.runtime.machine.premounted import Premounted, mounts_key
 from aenv_cli.runtime.machine.running import RunningMachines
 from aenv_cli.runtime.machine.services import HostServices
 from aenv_cli.runtime.machine.standby import Standby, StandbySpec
@@ -30,8 +33,9 @@ class Launcher:
         self._running = running
         self._ready = Pools[Instance](READY_SECONDS)
         self._standbys = Pools[Standby](STANDBY_SECONDS)
+        self._premounted = Pools[Premounted](STANDBY_SECONDS)
         # When each kind was last restored, oldest first.
-        self._restored: OrderedDict[StandbySpec, float] = OrderedDict()
+        self._restored: OrderedDict[Hashable, float] = OrderedDict()
         self._quiet: asyncio.TimerHandle | None = None
         self._closed = False
         running.on_empty.add(self._watch_for_quiet)
@@ -77,6 +81,14 @@ class Launcher:
             self._watch_for_quiet()
         return instance
 
+    def premounted(self, host: HostServices, manifest: Manifest, project: str) -> Manifest:
+        """Return a manifest that awaits volumes, or one that has mounted them if they are in demand."""
+        kind = (project, mounts_key(manifest))
+        if self._is_in_demand(kind) and host.settings.standby_machines and not self._closed:
+            self._premounted.fill(kind, 1, partial(Premounted.make, host, manifest))
+        found = self._premounted.peek(kind)
+        return found.applied_to(manifest) if found else manifest
+
     def _specs_for(self, snapshot: Snapshot, sandbox: Sandbox) -> list[StandbySpec]:
         """Return the kinds of standby that may serve, the best first."""
         # The one that a start has put volumes into is no sandbox's own, and has its template's memory.
@@ -99,7 +111,7 @@ class Launcher:
                 await standby.destroy()
         return None
 
-    def _is_in_demand(self, spec: StandbySpec) -> bool:
+    def _is_in_demand(self, spec: Hashable) -> bool:
         """Note a restore, and return whether it follows another. Most snapshots are started only once."""
         now = time.monotonic()
         while self._restored and next(iter(self._restored.values())) < now - STANDBY_SECONDS:
@@ -147,7 +159,7 @@ class Launcher:
         return instance
 
     async def clear(self) -> None:
-        await asyncio.gather(self._ready.clear(), self._standbys.clear())
+        await asyncio.gather(self._ready.clear(), self._standbys.clear(), self._premounted.clear())
 
     async def close(self) -> None:
         self._closed = True

@@ -59,6 +59,11 @@ class Pools(Generic[T]):
         pool = self._pools.get(kind)
         return pool.ready.popleft() if pool and pool.ready else None
 
+    def peek(self, kind: Hashable) -> T | None:
+        """For an item that its use does not use up."""
+        pool = self._pools.get(kind)
+        return pool.ready[0] if pool and pool.ready else None
+
     def fill(self, kind: Hashable, count: int, make: Callable[[], Awaitable[T]]) -> None:
         """Have `count` of a kind made in the background, and kept until nobody has asked for a while."""
         pool = self._pools.pop(kind, None)

@@ -226,11 +226,7 @@ class Attachments:
         if by_path == {drive.mount_path: drive for drive in saved}:
             return None
         if start.snapshot.kind in ("template", "cached"):
-            start.snapshot = await self._templates.with_empty_drives(start.snapshot, len(drives))
-            manifest = start.snapshot.manifest
-            assert manifest.frozen
-            frozen = manifest.frozen.model_copy(update={"awaits_volumes": True})
-            return derive(manifest, frozen=frozen, drives=(*_others(manifest), *drives))
+            return await self._template_with(start, drives)
         # Read again, because its layers may have been compacted meanwhile.
         manifest = self._snapshots.get(start.snapshot.id).manifest
         is_alike = len(saved) == len(drives) and all(_is_alike(old, by_path[old.mount_path]) for old in saved)
@@ -242,6 +238,18 @@ class Attachments:
             if is_holding(start.sandbox):
                 log.warning("%s", _CHANGED, extra={"sandbox": start.sandbox.id})
         return derive(manifest, frozen=None, drives=(*_others(manifest), *drives), main=manifest.main)
+
+    async def _template_with(self, start: _Start, drives: list[Drive]) -> Manifest:
+        host = await self._core.supervisor.services()
+        start.snapshot = await self._templates.with_empty_drives(start.snapshot, len(drives))
+        empty = start.snapshot.manifest
+        assert empty.frozen
+        frozen = empty.frozen.model_copy(update={"awaits_volumes": True})
+        manifest = derive(empty, frozen=frozen, drives=(*_others(empty), *drives))
+        # Volumes and shared folders may lie within each other, and so are mounted together.
+        if any(mount.is_shared for mount in start.sandbox.options.mounts):
+            return manifest
+        return self._core.launcher.premounted(host, manifest, start.sandbox.project)
 
 
 def _of(volume: Volume, mount: Mount) -> Mount:
