@@ -11,6 +11,7 @@ from aenv_cli.cluster.etcd import Etcd
 from aenv_cli.cluster.scheduling.migration import Take
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.network import EgressRules
+from tests.formats import services
 from tests.formats.make import archives_in, digests, unpack
 from tests.formats.make_cluster import FOLDER, settings_for
 from tests.support.etcd import needs_etcd
@@ -20,6 +21,7 @@ from tests.support.etcd import needs_etcd
 @pytest.mark.parametrize("archive", archives_in("cluster"), ids=lambda path: path.name)
 def test_earlier_cluster_is_taken_over(archive, tmp_path):
     home = unpack(archive, tmp_path)
+    is_first = archive.name == "1.tar.xz"
     keys = json.loads((tmp_path / "etcd.json").read_text())
 
     async def main(settings):
@@ -32,10 +34,11 @@ def test_earlier_cluster_is_taken_over(archive, tmp_path):
             assert (base.kind, saved.kind) == ("template", "snapshot")
             assert core.catalog.builds.latest("base").snapshot_id == base.id
             found = await cluster.index.find("box")
+            owned = await cluster.index.owned_by(found.entry.node)
+            assert found in owned and len(owned) == (1 if is_first else 3)
             for way in (True, False):
                 listed, _ = await cluster.index.page(lambda _: True, 10, newest_first=way, past=None)
-                assert [one.id for one in listed] == [found.id]
-            assert await cluster.index.owned_by(found.entry.node) == [found]
+                assert sorted(one.id for one in listed) == sorted(one.id for one in owned)
 
             dead_at = cluster.members.states[found.entry.node].revision
             await cluster.migrations.take(Take(sandbox_id=found.id, revision=found.revision, dead_at=dead_at))
@@ -48,6 +51,11 @@ def test_earlier_cluster_is_taken_over(archive, tmp_path):
                 EgressRules.parse(internet=False),
             )
             assert digests(saved.manifest, home) == json.loads((tmp_path / "digests.json").read_text())
+            if not is_first:
+                await services.check(core, cluster.node, tmp_path)
+                assert [(one.name, one.internal) for one in await cluster.networks.all()] == [
+                    ("project", True)
+                ]
 
     with ScratchEtcd(tmp_path / "etcd") as server:
         asyncio.run(main(settings_for(server, tmp_path)))

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from aenv_cli import __version__
+from aenv_cli.errors import Incompatible
 from aenv_cli.runtime.boot import find_kernel, prepare_boot_image
 from aenv_cli.runtime.network import kernel
 from aenv_cli.runtime.templates.builtin import BUILTINS
@@ -73,6 +74,8 @@ def test_nodes_of_both_versions_work_together(cluster):
     cluster.heal()
     assert versions(cluster) == [__version__, VERSION, VERSION]
     check(second)
+    with pytest.raises(Incompatible, match="knows no volumes"):
+        first.remote.volumes.create("work", size_mb=16)
 
     # The release's agent moves to a new node. Then both agents, and a new node's fork, move to an old one.
     gather_on(cluster, first)

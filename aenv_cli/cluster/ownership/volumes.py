@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from aenv_cli.cluster import schema
 from aenv_cli.cluster.etcd import Etcd, Item, Json
+from aenv_cli.cluster.membership.bootstrap import closing_to_older_nodes
 from aenv_cli.cluster.membership.lease import NodeLease
 from aenv_cli.cluster.membership.members import Members
 from aenv_cli.cluster.ownership.index import SandboxIndex
@@ -76,8 +77,9 @@ class EtcdVolumes:
 
     async def add(self, volume: Volume, claim: Claim | None = None) -> None:
         etcd, name_key = self._etcd, VOLUME_NAMES + volume.key
+        changes = await closing_to_older_nodes(etcd, self._members, "volumes")
         await self._upload(volume)
-        changes = [*self._puts(volume, claim), etcd.put(name_key, volume.id)]
+        changes += [*self._puts(volume, claim), etcd.put(name_key, volume.id)]
         if not await etcd.commit(
             changes, only_if=[etcd.is_at(name_key, 0), etcd.is_at(VOLUMES + volume.id, 0)]
         ):
