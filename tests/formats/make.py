@@ -91,7 +91,9 @@ async def _fill_catalog(home: Home, scratch: Path) -> Manifest:
         ids = {"id": new_id(), "template_id": base.id, "snapshot_id": saved.id}
         core.records.commit(Sandbox(options=options, state="paused", **ids, **size), "paused")
         _add_container(core, base, size)
-        await services.fill(core, Node(core, Standalone()), scratch)
+        node = Node(core, Standalone())
+        await services.add_volumes(core, node)
+        await services.add_project_and_secret(node, scratch)
         core.catalog.set_meta("boot_id", "an earlier boot")
     return saved
 

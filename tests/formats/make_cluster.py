@@ -18,6 +18,7 @@ from aenv_cli.config import Settings
 from aenv_cli.runtime.catalog.builds import Build
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.records import new_id, now
+from tests.formats import services
 from tests.formats.make import anonymous, archives_in, unpack
 
 # Stands for the folder that the archive is unpacked in.
@@ -34,8 +35,8 @@ async def _join_and_leave(folder: Path, settings: Settings) -> dict[str, str]:
         made = {"snapshot_id": core.snapshots.find("base").id, "created_at": now(), "updated_at": now()}
         ids = {"id": new_id(), "template_id": new_id()}
         core.catalog.builds.put(Build(name="base", tags=("default",), status="ready", **ids, **made))
-        async with Cluster.join(core, "http://node.example:8000"):
-            pass
+        async with Cluster.join(core, "http://node.example:8000") as cluster:
+            await services.add_project_and_secret(cluster.node, folder)
     etcd = Etcd(settings)
     items = await etcd.read(etcd.under(""))
     await etcd.close()

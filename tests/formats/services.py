@@ -25,12 +25,15 @@ async def _chunks(data: bytes) -> AsyncIterator[bytes]:
     yield data
 
 
-async def fill(core: Core, node: Node, folder: Path) -> None:
+async def add_volumes(core: Core, node: Node) -> None:
     await node.volumes.create_block("empty", VolumeRecipe(size_mb=16))
     recipe = VolumeRecipe("ro", 16, tar=_chunks(tar_of({"data": b"kept\n"})))
     await node.volumes.create_block("data", recipe, labels={"run": "3"})
     await node.volumes.create_folder("shared")
     await _add_writer(core, await node.volumes.create_block("work", VolumeRecipe(from_volume="data")))
+
+
+async def add_project_and_secret(node: Node, folder: Path) -> None:
     await node.projects.set("team", {"sandboxes": 2})
     _, key = await node.projects.create_key("trainer", "team")
     (folder / "key.digest").write_text(digest_of(key))

@@ -17,7 +17,6 @@ from aenv_cli.runtime.containers.log import Log
 from aenv_cli.runtime.containers.saved import saved_in
 from aenv_cli.runtime.coordinator import Standalone
 from aenv_cli.runtime.core import Core
-from aenv_cli.runtime.maintenance.fsck import Fsck
 from aenv_cli.runtime.network import EgressRules
 from aenv_cli.runtime.node import Node
 from aenv_cli.runtime.private_networks.directory import CatalogDirectory
@@ -57,7 +56,7 @@ def test_earlier_home_opens(archive, tmp_path):
         with core.layers.lease() as lease:
             changes = diff_disks(lease, base.manifest.disk, saved.manifest.disk)
         assert [change.path for change in changes if change.kind == "added"] == ["/second"]
-        assert (await Fsck(core).run()).problems == ()
+        assert (await Node(core, Standalone()).fsck.run()).problems == ()
 
     with_core(home, inspect)
     (disk,) = recover_disks(home.layers).values()
@@ -95,7 +94,7 @@ def test_a_home_from_before_volumes_takes_one(archive, tmp_path):
         assert core.catalog.volumes.all() == [made]
         content, base = core.snapshots.get(made.snapshot_id), core.snapshots.find("base")
         assert content.manifest.layers == base.manifest.layers
-        assert (await Fsck(core).run()).problems == ()
+        assert (await Node(core, Standalone()).fsck.run()).problems == ()
 
     with_core(home, inspect)
 
@@ -148,7 +147,9 @@ _IN_JSON = (rb'"version": ?\d+', b'"version":99')
         pytest.param("home/layers/*.origin", _IN_JSON, 0, id="remote copy"),
         pytest.param("home/layers/writable/*/*.json", _IN_JSON, 0, id="writable disk"),
         pytest.param("store/**/saved.json", _IN_JSON, 0, id="stored snapshot"),
-        pytest.param("store/**/saved.json", _IN_JSON, 1, id="manifest"),
+        pytest.param(
+            "store/**/saved.json", (rb'("manifest":\{"version":)\d+', rb"\g<1>99"), 0, id="manifest"
+        ),
     ],
 )
 def test_newer_format_is_refused(tmp_path, pattern, change, occurrence):
