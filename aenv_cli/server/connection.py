@@ -10,14 +10,17 @@ from httptools import HttpParserUpgrade
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from aenv_cli.server.idle_connections import IdleConnections
+
 HEAD_LIMIT = 128 << 10
 HEAD_SECONDS = 120
 _CONNECTION = "aenv.connection"
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, *args: Any, **options: Any) -> None:
+    def __init__(self, *args: Any, idle: IdleConnections, **options: Any) -> None:
         super().__init__(*args, **options)
+        self._idle = idle
         self.lost = False
         self.dependants: set[asyncio.Task[Any]] = set()
         # None while a body is being read.
@@ -34,6 +37,17 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._await_head()
+        self._note_idle()
+
+    def on_response_complete(self) -> None:
+        has_next = bool(self.pipeline)
+        super().on_response_complete()
+        if not has_next:
+            self._note_idle()
+
+    def _note_idle(self) -> None:
+        if self.client and not self.transport.is_closing():  # A unix socket's has no address.
+            self._idle.add(self.transport, self.client[0])
 
     def _await_head(self) -> None:
         self._head_timer = self._head_timer or self.loop.call_later(HEAD_SECONDS, self.transport.close)
@@ -68,6 +82,7 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._head_size, self._in_same_head = None, False
         self._stop_awaiting_head()
+        self._idle.discard(self.transport)
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
@@ -106,6 +121,7 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._stop_awaiting_head()
+        self._idle.discard(self.transport)
         self.lost = True
         if self._bare:
             self._bare.feed_eof()

@@ -12,7 +12,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import cast
 
 import uvicorn
 import uvloop
@@ -30,6 +32,7 @@ from aenv_cli.server.connection import Connection
 from aenv_cli.server.context import LOCAL, Service
 from aenv_cli.server.docker.hijack import hijacking
 from aenv_cli.server.docker.paths import below_prefix
+from aenv_cli.server.idle_connections import IdleConnections
 from aenv_cli.server.logs import log_to_stderr
 from aenv_cli.server.traffic import AccessTokens
 from aenv_cli.server.traffic.websocket import MESSAGE_LIMIT
@@ -152,7 +155,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            http=Connection,
+            http=cast(type[Connection], partial(Connection, idle=IdleConnections())),
             ws="websockets-sansio",
             ws_max_size=MESSAGE_LIMIT,
             # A client that a slow guest holds back could not answer pings. TCP's keepalive finds dead ones.

@@ -217,9 +217,10 @@ class SnapshotTable:
         self._db.execute("UPDATE snapshots SET cache_key = NULL WHERE cache_key = ?", (_own_key(key),))
 
     def pulled_from(self, source: str, architecture: Architecture | None = None) -> Snapshot | None:
+        """Only the caller's own: another's keys may have opened the source, or led to another server."""
         fits = "(?2 IS NULL OR ?2 = ifnull(json_extract(manifest, '$.architecture'), 'amd64'))"
-        clause = f"source = ?1 AND source != '' AND +{_VISIBLE} AND {fits} ORDER BY created DESC"
-        return self._first(clause, source, architecture)
+        clause = f"source = ?1 AND source != '' AND +project = ?3 AND +{_VISIBLE} AND {fits}"
+        return self._first(f"{clause} ORDER BY created DESC", source, architecture, current_project())
 
     def names_under(self, prefix: str) -> list[str]:
         own = self._column(
