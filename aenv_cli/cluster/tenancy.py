@@ -17,9 +17,8 @@ from aenv_cli.cluster.work_queue import WorkQueue, finished, note
 from aenv_cli.errors import AenvError, Incompatible
 from aenv_cli.observers import Observers
 from aenv_cli.registry.manifest import Record
-from aenv_cli.runtime.records import Sandbox
 from aenv_cli.runtime.tasks import uninterruptible
-from aenv_cli.runtime.tenancy import Directory, DiskUse, Live
+from aenv_cli.runtime.tenancy import Directory, DiskUse, Live, Machine
 
 _ASK_SECONDS = 2
 _MEASURE_SECONDS = 10
@@ -114,23 +113,23 @@ class EtcdProjectStore:
         return dict(map(_size_of, [*live, *starting])), admitted[0].revision if admitted else 0
 
     @asynccontextmanager
-    async def starting(
-        self, sandbox: Sandbox, memory_mb: int, check: Callable[[Live], None]
-    ) -> AsyncIterator[None]:
-        etcd, own = self._etcd, schema.project_prefix(sandbox.project)
-        key, is_written = f"{own}{STARTING}{sandbox.id}/{memory_mb}", False
+    async def counting(self, machine: Machine, check: Callable[[Live], None]) -> AsyncIterator[None]:
+        etcd, own = self._etcd, schema.project_prefix(machine.project)
+        key, is_written = f"{own}{STARTING}{machine.id}/{machine.memory_mb}", False
         try:
-            async with self._turns[sandbox.project]:
+            async with self._turns[machine.project]:
                 while True:
-                    live, revision = await self._live(sandbox.project)
+                    live, revision = await self._live(machine.project)
                     check(live)
                     writes, is_written = [etcd.put(key, lease=self._lease.id), etcd.put(own + ADMITTED)], True
                     if await etcd.commit(writes, only_if=[etcd.is_at(own + ADMITTED, revision)]):
                         break
             yield
         finally:
-            if is_written:
+            if is_written and machine.is_sandbox:
                 note(self._releases.plan(key))
+            elif is_written:  # The same request may need the place next, as for a start after a boot.
+                await asyncio.shield(self._releases.plan(key))
 
     async def _release(self, key: str) -> None:
         """Not before the sandbox's entry counts it, so that no other node finds its place free."""

@@ -73,6 +73,7 @@ from aenv_cli.runtime.volumes import (
     LocalDirectory,
     Volumes,
 )
+from aenv_cli.runtime.volumes.usage import volume_layers
 
 log = logging.getLogger(__name__)
 
@@ -114,6 +115,7 @@ class Node:
             transfers,
             supervisor.services,
             coordinator,
+            self.running_quota,
             default_architecture(core.settings.platform),
         )
         stopper = Stopper(records, running, supervisor, core.activity, saver)
@@ -159,7 +161,7 @@ class Node:
         self.ports = PublishedPorts(records, self.sandboxes, self.connections)
         self.extension_params = ExtensionParams(records, supervisor)
         self.metrics = GuestMetrics(records, running)
-        self.grading = Grading(core, saver, memory)
+        self.grading = Grading(core, saver, memory, self.running_quota)
         self.diffs = Diffs(core.layers, self.sandboxes, snapshots, transfers)
         followers = Followers(records, running, supervisor, logs)
         starts = Starts(core, starter, self.sandboxes, self.ports, main_launcher, stopper)
@@ -176,7 +178,15 @@ class Node:
         )
         uploads = Uploads(core.home.root / "uploads")
         self.builds = Builds(
-            Supplies(catalog, snapshots, supervisor.services, transfers, self.templates, uploads)
+            Supplies(
+                catalog,
+                snapshots,
+                supervisor.services,
+                transfers,
+                self.templates,
+                uploads,
+                self.running_quota,
+            )
         )
         self.tags = Tags(catalog, snapshots, self.templates, self.builds)
         self.images = Images(catalog, snapshots, self.templates, core.layers)
@@ -200,7 +210,13 @@ class Node:
         # A cluster would take a template's eviction for its removal.
         eviction = Eviction(core, compactor, self.templates, self.projects, evicts_templates=not in_cluster)
         self.disk_usage = DiskUsage(core, compactor, eviction, self.volumes)
-        self.disk_quota = DiskQuota(project_store, catalog, core.layers, [uploads.disk_use])
+        self.disk_quota = DiskQuota(
+            project_store,
+            catalog,
+            core.layers,
+            partial(volume_layers, volume_directory, contents),
+            [uploads.disk_use, self.volumes.folders.disk_use],
+        )
         self.block_traffic = partial(block_traffic, core.supervisor)
         self.fsck = Fsck(core, self.volumes.folders)
         reclaimer = GuestCacheReclaimer(

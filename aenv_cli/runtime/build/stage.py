@@ -6,7 +6,7 @@ Only the disk is saved after a step, so a cached step serves any size of machine
 import hashlib
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AsyncExitStack, nullcontext
 
 from aenv_cli.errors import LimitExceeded
 from aenv_cli.registry.manifest import ImageConfig, LayerChain, Manifest
@@ -16,6 +16,7 @@ from aenv_cli.runtime.build.log import BuildLog
 from aenv_cli.runtime.build.machine import BuildMachine
 from aenv_cli.runtime.machine.guest import DEFAULT_PATH
 from aenv_cli.runtime.machine.services import HostServices
+from aenv_cli.runtime.tenancy import RunningQuota
 
 # The deepest chain that OverlayBD's own tools read is 255, and sandboxes add to it.
 LAYER_LIMIT = 200
@@ -27,15 +28,24 @@ Action = Callable[[BuildMachine], Awaitable[None]]
 
 class Stage:
     def __init__(
-        self, host: HostServices, cache: BuildCache, log: BuildLog, start: Manifest, *, force: bool
+        self,
+        host: HostServices,
+        quota: RunningQuota,
+        cache: BuildCache,
+        log: BuildLog,
+        start: Manifest,
+        *,
+        force: bool,
     ) -> None:
         self.manifest = start
         # Whether steps run even where the cache has them.
         self.force = force
         self.log = log
         self._host = host
+        self._quota = quota
         self._cache = cache
         self._machine: BuildMachine | None = None
+        self._running = AsyncExitStack()
 
     @property
     def config(self) -> ImageConfig:
@@ -52,13 +62,14 @@ class Stage:
         """Return a machine that has the disk as it is now. The last one serves where it can."""
         if self._machine is None or not self._machine.has(drives, online=online):
             await self.stop_machine()
+            await self._running.enter_async_context(self._quota.admit_temporary(self.manifest.memory_mb))
             self._machine = await BuildMachine.boot(self._host, self.manifest, drives, online=online)
+            self._running.push_async_callback(self._machine.destroy)
         return self._machine
 
     async def stop_machine(self) -> None:
-        machine, self._machine = self._machine, None
-        if machine:
-            await machine.destroy()
+        self._machine = None
+        await self._running.aclose()
 
     async def change(
         self,

@@ -13,7 +13,6 @@ from aenv_cli.files import bytes_on_disk
 from aenv_cli.runtime.projects import qualified
 from aenv_cli.runtime.records import new_id
 from aenv_cli.runtime.tasks import step
-from aenv_cli.runtime.tenancy import DiskUse
 
 UPLOAD_LIMIT = 8 << 30
 KEPT_SECONDS = 7 * 86400
@@ -60,8 +59,8 @@ class Uploads:
         finally:
             partial.unlink(missing_ok=True)
 
-    async def disk_use(self, project: str) -> DiskUse:
-        return DiskUse(common=0, local=sum(map(bytes_on_disk, self.folder.glob(qualified("*", project)))))
+    async def disk_use(self, project: str) -> int:
+        return sum(map(bytes_on_disk, self.folder.glob(qualified("*", project))))
 
     def discard(self, key: str) -> None:
         self.path(key).unlink(missing_ok=True)

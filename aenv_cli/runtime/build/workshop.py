@@ -30,6 +30,7 @@ from aenv_cli.runtime.snapshot.transfers import Transfers
 from aenv_cli.runtime.tasks import in_thread
 from aenv_cli.runtime.templates import Readiness, Shape, Templates
 from aenv_cli.runtime.templates.baking import bake
+from aenv_cli.runtime.tenancy import RunningQuota
 
 _LOOK_AHEAD_SECONDS = 15
 
@@ -44,6 +45,7 @@ class Supplies:
     transfers: Transfers
     templates: Templates
     uploads: Uploads
+    quota: RunningQuota
     step_locks: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 
     async def triggers_of(self, access: Access, source: str, architecture: Architecture) -> Sequence[str]:
@@ -117,7 +119,7 @@ class Workshop:
 
     @asynccontextmanager
     async def stage(self, start: Manifest, *, force: bool = False) -> AsyncIterator[Stage]:
-        stage = Stage(self._host, self._cache, self.log, start, force=force)
+        stage = Stage(self._host, self._supplies.quota, self._cache, self.log, start, force=force)
         try:
             yield stage
         finally:
@@ -168,4 +170,5 @@ class Workshop:
                 supplies.snapshots.add(snapshot, cache_key=key)
 
         self.log.say("Booting the template" + (", and running its start command" if built.start_cmd else ""))
-        return supplies.snapshots.get((await bake(self._host, manifest, readiness, commit)).id)
+        async with supplies.quota.admit_temporary(manifest.memory_mb):
+            return supplies.snapshots.get((await bake(self._host, manifest, readiness, commit)).id)

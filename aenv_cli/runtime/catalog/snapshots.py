@@ -313,11 +313,8 @@ class SnapshotTable:
         query = f"{USERS} SELECT id FROM users CROSS JOIN snapshots USING (id) WHERE {lasting} LIMIT 1"
         return bool(self._column(query, layer))
 
-    def layers_of_project(self) -> tuple[set[str], set[str]]:
-        """Return the layers of the caller's templates and snapshots, and those that it needs beside them.
-
-        Neither has a layer of a shared template.
-        """
+    def layers_of_project(self) -> tuple[set[str], set[str], set[str]]:
+        """Return the layers of the caller's visible snapshots, of its hidden ones, and of shared ones."""
         own = f"SELECT id FROM snapshots WHERE {of_caller()} AND"
         sandboxes = (
             f"SELECT {column} FROM sandboxes WHERE {of_caller()}" for column in ("snapshot", "salvage")
@@ -325,7 +322,7 @@ class SnapshotTable:
         shared = self._layers_of(", ".join(map(literal, self.shared_names().values())))
         visible = self._layers_of(f"{own} {_VISIBLE}")
         hidden = self._layers_of(" UNION ".join([f"{own} kind = 'cached'", *sandboxes]))
-        return visible - shared, hidden - visible - shared
+        return visible, hidden, shared
 
     def _layers_of(self, snapshots: str) -> set[str]:
         query = f"""WITH RECURSIVE used (link) AS (

@@ -34,6 +34,7 @@ from aenv_cli.runtime.sandbox.main_process import guest_of
 from aenv_cli.runtime.sandbox.memory import MemoryBudget
 from aenv_cli.runtime.sandbox.saving import Saver
 from aenv_cli.runtime.tasks import in_thread, step, uninterruptible
+from aenv_cli.runtime.tenancy import RunningQuota
 
 # The failures of a file call that come of what root has done to the guest.
 _SIGNS_OF_TAMPERING = (errno.EROFS, errno.EPERM, errno.EACCES, errno.EBUSY, errno.EINVAL, errno.EUCLEAN)
@@ -60,13 +61,14 @@ class Sealed(NamedTuple):
 
 
 class Grading:
-    def __init__(self, core: Core, saver: Saver, memory: MemoryBudget) -> None:
+    def __init__(self, core: Core, saver: Saver, memory: MemoryBudget, quota: RunningQuota) -> None:
         self._layers = core.layers
         self._snapshots = core.snapshots
         self._transfers = core.transfers
         self._supervisor = core.supervisor
         self._saver = saver
         self._memory = memory
+        self._quota = quota
 
     @contextmanager
     def hidden_files(self) -> Iterator[HiddenFiles]:
@@ -89,6 +91,7 @@ class Grading:
                 host = await self._supervisor.services()
                 # The sandbox could read what a grader left in a folder, such as the hidden files.
                 shares = shares_of(host.home, host.settings, sandbox, sealed=True)
+                await stack.enter_async_context(self._quota.admit_temporary(manifest.memory_mb))
                 async with self._memory.reserving():
                     instance = await stack.enter_async_context(
                         clone(host, manifest, hostname=sandbox.hostname, shares=shares)

@@ -34,6 +34,7 @@ from aenv_cli.runtime.tasks import SharedWork, in_thread, step
 from aenv_cli.runtime.templates.baking import Readiness, bake
 from aenv_cli.runtime.templates.builtin import BUILTINS
 from aenv_cli.runtime.templates.platforms import check_platform, names_its_source, variant_name, with_warning
+from aenv_cli.runtime.tenancy import RunningQuota
 from aenv_cli.runtime.vmm import check_restorable
 
 log = logging.getLogger(__name__)
@@ -101,6 +102,7 @@ class Templates:
         transfers: Transfers,
         services: GetServices,
         coordinator: Coordinator,
+        quota: RunningQuota,
         default_architecture: Architecture,
     ) -> None:
         self.default_architecture = default_architecture
@@ -110,6 +112,7 @@ class Templates:
         self._sources = transfers.sources
         self._services = services
         self._coordinator = coordinator
+        self._quota = quota
         self._work: SharedWork[Snapshot] = SharedWork()
 
     def settled(self, shape: Shape) -> Shape:
@@ -357,8 +360,9 @@ class Templates:
             self._snapshots.add(snapshot, cache_key=key, owner=owner)
 
         async def make(_: Progress) -> Snapshot:
-            with step(f"boot {manifest.image or 'a template'}"):
-                return self._snapshots.get((await bake(host, manifest, readiness, commit)).id)
+            async with self._quota.admit_temporary(manifest.memory_mb):
+                with step(f"boot {manifest.image or 'a template'}"):
+                    return self._snapshots.get((await bake(host, manifest, readiness, commit)).id)
 
         return self._catalog.snapshots.cached(key) or await self._work.run(qualified(key), make)
 

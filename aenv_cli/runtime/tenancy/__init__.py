@@ -3,7 +3,7 @@
 from aenv_cli.runtime.tenancy.directory import Directory, Key, Project, digest_of, is_key
 from aenv_cli.runtime.tenancy.quotas import DiskQuota, DiskUse, RunningQuota
 from aenv_cli.runtime.tenancy.service import Projects
-from aenv_cli.runtime.tenancy.store import CatalogStore, Live, ProjectStore
+from aenv_cli.runtime.tenancy.store import CatalogStore, Live, Machine, ProjectStore
 
 __all__ = [
     "CatalogStore",
@@ -12,6 +12,7 @@ __all__ = [
     "DiskUse",
     "Key",
     "Live",
+    "Machine",
     "Project",
     "ProjectStore",
     "Projects",

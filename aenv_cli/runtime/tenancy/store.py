@@ -3,19 +3,26 @@
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from aenv_cli.observers import Observers
 from aenv_cli.runtime.catalog import Catalog
 from aenv_cli.runtime.projects import within
-from aenv_cli.runtime.records import Sandbox
 from aenv_cli.runtime.tasks import in_thread
 from aenv_cli.runtime.tenancy.directory import Directory
 
 _META = "projects"
 
-# The MiB of memory of each sandbox that runs, is idle or is starting, by its ID.
+# The MiB of memory of each machine that runs, is idle or is starting, by its ID.
 Live = dict[str, int]
+
+
+class Machine(NamedTuple):
+    project: str
+    id: str
+    memory_mb: int
+    # After a sandbox's launch its record counts it. Other machines have no record.
+    is_sandbox: bool
 
 
 class ProjectStore(Protocol):
@@ -31,10 +38,8 @@ class ProjectStore(Protocol):
 
     async def live(self, project: str) -> Live: ...
 
-    def starting(
-        self, sandbox: Sandbox, memory_mb: int, check: Callable[[Live], None]
-    ) -> AbstractAsyncContextManager[None]:
-        """Count a sandbox as live during its launch, unless `check` raises. No two checks overlap."""
+    def counting(self, machine: Machine, check: Callable[[Live], None]) -> AbstractAsyncContextManager[None]:
+        """Count a machine as live during the block, unless `check` raises. No two checks overlap."""
 
     async def bytes_elsewhere(self, project: str) -> int:
         """Return what other nodes alone store for a project."""
@@ -65,15 +70,13 @@ class CatalogStore:
             return self._catalog.sandboxes.live_memory() | self._starting[project]
 
     @asynccontextmanager
-    async def starting(
-        self, sandbox: Sandbox, memory_mb: int, check: Callable[[Live], None]
-    ) -> AsyncIterator[None]:
-        check(self._live(sandbox.project))
-        self._starting[sandbox.project][sandbox.id] = memory_mb
+    async def counting(self, machine: Machine, check: Callable[[Live], None]) -> AsyncIterator[None]:
+        check(self._live(machine.project))
+        self._starting[machine.project][machine.id] = machine.memory_mb
         try:
             yield
         finally:
-            self._starting[sandbox.project].pop(sandbox.id, None)
+            self._starting[machine.project].pop(machine.id, None)
 
     async def bytes_elsewhere(self, project: str) -> int:
         return 0

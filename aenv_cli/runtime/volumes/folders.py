@@ -139,6 +139,10 @@ class FolderVolumes:
         """Return how many this node has, and the bytes of their files and of leftovers."""
         return len(await self._own()), await measure_tree(self._root) if any(self._root.glob("*")) else 0
 
+    async def disk_use(self, project: str) -> int:
+        own = [self._root / one.id for one in await self._own() if one.project == project]
+        return sum([await measure_tree(path) for path in own])
+
     async def missing(self) -> list[Volume]:
         """List this node's volumes whose directories are gone."""
         absent = [one for one in await self._own() if not (self._root / one.id).is_dir()]

@@ -124,6 +124,7 @@ async def _left_in(node: Node, request: Request, project: str) -> list[str]:
             "templates or snapshots": any(node.snapshots.newest_first(["template", "snapshot"])),
             "volumes": bool(await node.volumes.all()),
             "networks": bool(await node.networks.all()),
+            "secrets": bool(await node.secrets.all()),
         }
     return [what for what, is_left in found.items() if is_left and project]
 
