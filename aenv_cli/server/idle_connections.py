@@ -20,8 +20,8 @@ class IdleConnections:
         self._addresses[connection] = address
         self._by_address.setdefault(address, OrderedDict())[connection] = None
         if len(self._addresses) > self._limit:
-            oldest = next(iter(max(self._by_address.values(), key=len)))
-            self.discard(oldest)
+            most = max(self._by_address.values(), key=len)
+            self.discard(oldest := next(iter(most)))
             oldest.abort()
 
     def discard(self, connection: Transport) -> None:
