@@ -22,7 +22,7 @@ from aenv_cli.runtime.folders import shares_of
 from aenv_cli.runtime.grading import repairing
 from aenv_cli.runtime.grading.hidden import HiddenFiles
 from aenv_cli.runtime.grading.paths import absolute, check_on_root_disk, own_mounts
-from aenv_cli.runtime.grading.watching import watched
+from aenv_cli.runtime.grading.watching import watched, with_still_folders
 from aenv_cli.runtime.machine.capture import capture
 from aenv_cli.runtime.machine.clones import clone
 from aenv_cli.runtime.machine.guest import Guest
@@ -106,7 +106,8 @@ class Grading:
             tampered = await _repair(instance, guest, baseline, seal, lease) if baseline else []
             if sandbox.main and not manifest.frozen:
                 await prepare(guest, sandbox.main.spec)
-            yield Sealed(guest, tampered)
+            async with with_still_folders(instance):
+                yield Sealed(guest, tampered)
 
     async def _state_of(self, sandbox_id: str, seal: Seal, lease: Lease) -> tuple[Sandbox, Manifest]:
         """Return what the clone starts from, held by `lease`."""
