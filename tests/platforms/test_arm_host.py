@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from aenv_cli.runtime.boot import find_kernel
 from tests.journey.test_main_job import EXPECTED, checkout_as_repository, findings, main_job
+from tests.platforms import tour
 from tests.support import arm_host
 from tests.support.arm_host import ARM64, OUTSIDE
 from tests.support.oci import push_to, tar_of, write_layout
@@ -31,7 +33,9 @@ VMMS = [
 def disk(tmp_path_factory):
     folder = tmp_path_factory.mktemp("arm-host")
     source = checkout_as_repository(folder / "source")
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", folder, source], check=True)
+    # In an environment of its own, the compiler would first build its C libraries again.
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, source]
+    subprocess.run(build, check=True)
     yield (made := arm_host.make_disk(next(folder.glob("*.whl")), folder))
     made.unlink()
 
@@ -74,6 +78,16 @@ def test_a_host_with_larger_pages_loses_no_memory(disk, tmp_path, vmm):
     kernel = arm_host.kernel_with_16k_pages()
     status, output = arm_host.run_on_host(disk, kernel, ["bash", "-ec", script], env, [], tmp_path)
     assert (status, findings(output)) == (0, ["found 16384", "found the same"]), output
+
+
+@pytest.mark.parametrize("vmm", VMMS)
+def test_volumes_folders_and_private_networks_work_there_on_ublk(disk, tmp_path, vmm):
+    script = f'insmod {arm_host.UBLK_MODULE}; mkdir shared; python3 -c "$0" shared'
+    argv = ["bash", "-ec", script, Path(tour.__file__).read_text()]
+    env = SMALL | {"AENV_VMM": vmm, "AENV_ACCELERATOR": "kvm"}
+    env |= {"AENV_NETWORK": "tap", "AENV_BLOCK_DEVICE": "ublk"}
+    status, output = arm_host.run_on_host(disk, arm_host.kernel_with_16k_pages(), argv, env, [], tmp_path)
+    assert (status, findings(output)) == (0, tour.expected("aarch64")), output
 
 
 def test_x86_runs_there_by_emulation(disk, tmp_path):

@@ -3,6 +3,8 @@
 These are a few of the tests of behaviour. `AENV_PLATFORM=linux/arm64 pytest tests/behaviour` runs them all.
 """
 
+import sys
+
 import pytest
 
 from aenv_cli.architectures import HOST
@@ -13,17 +15,21 @@ from tests.behaviour.test_commands import (  # noqa: F401
 )
 from tests.behaviour.test_pausing import test_sandbox_outlives_the_node  # noqa: F401
 from tests.behaviour.test_snapshots import test_rollback_restores_files_and_processes_in_place  # noqa: F401
+from tests.journey.test_main_job import findings
 from tests.lazy.test_trimming import test_a_snapshot_holds_neither_the_cache_nor_freed_pages  # noqa: F401
+from tests.platforms import tour
 from tests.platforms.conftest import EMULATION, FOREIGN
 from tests.support.guests import eventually, sh
+from tests.support.netns import closed_world, needs_namespaces
 from tests.support.node import SMALL, scratch_node
 from tests.support.oci import tar_of, write_layout
+
+SETTINGS = {**SMALL, **EMULATION, "AENV_PLATFORM": FOREIGN.platform}
 
 
 @pytest.fixture(scope="module")
 def node(tmp_path_factory):
-    env = {**SMALL, **EMULATION, "AENV_PLATFORM": FOREIGN.platform}
-    with scratch_node(tmp_path_factory.mktemp("foreign") / "home", env, template="tiny") as node:
+    with scratch_node(tmp_path_factory.mktemp("foreign") / "home", SETTINGS, template="tiny") as node:
         yield node
 
 
@@ -78,3 +84,14 @@ def test_a_build_runs_each_stage_on_its_own_platform(node, both, tmp_path):
     node.aenv("build", tmp_path, "--platform", FOREIGN.platform, "-t", "crossed")
     expected = [HOST.traits.machine, FOREIGN, "data", HOST, FOREIGN.traits.machine]
     assert node.out("run", "crossed", "--", "cat", "/built").split() == expected
+
+
+@pytest.mark.long
+@needs_namespaces
+def test_volumes_folders_and_private_networks_work(tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    settings = SETTINGS | {"AENV_NETWORK": "tap"}
+    with closed_world() as world, scratch_node(tmp_path / "home", settings, template="tiny") as node:
+        host = world.add_host("198.51.100.1")
+        done = host.run(sys.executable, tour.__file__, shared, env=node.environ(), timeout=280)
+    assert findings(done.stdout) == tour.expected(FOREIGN.traits.machine)

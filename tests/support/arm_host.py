@@ -19,7 +19,8 @@ from aenv_cli.architectures import HOST, Architecture
 from aenv_cli.config import download_cache
 from aenv_cli.runtime.agent import Agent, Command, GuestNetwork, Identity
 from aenv_cli.runtime.boot import Kernel, find_kernel, prepare_boot_image
-from aenv_cli.runtime.boot.kernel import choose_packages
+from aenv_cli.runtime.boot.kernel import choose_packages, decompress
+from aenv_cli.runtime.boot.modules import ModuleTree
 from aenv_cli.runtime.boot.packages import (
     apt_options,
     cached,
@@ -36,8 +37,12 @@ ARM64 = Architecture.ARM64
 OUTSIDE = "10.0.2.100"
 # A Firecracker for ARM64. Without one, the tests that need it are skipped.
 FIRECRACKER = "TEST_ARM64_FIRECRACKER"
+UBLK_MODULE = "/root/ublk_drv.ko"
 BASICS = ("base-files", "bash", "dash", "coreutils", "procps", "grep", "sed")
-_PACKAGES = (*BASICS, "python3", "qemu-system-arm", "qemu-system-x86", "e2fsprogs", "util-linux", "mount")
+_PACKAGES = (
+    *(*BASICS, "python3", "qemu-system-arm", "qemu-system-x86"),
+    *("e2fsprogs", "util-linux", "mount", "nftables", "kmod"),
+)
 ACCOUNTS = {"etc/passwd": b"root:x:0:0:root:/root:/bin/bash\n", "etc/group": b"root:x:0:\n"}
 _PYTHON = f"python{sysconfig.get_python_version()}"
 
@@ -76,7 +81,7 @@ def kernel_with_16k_pages() -> Kernel:
 def make_disk(wheel: Path, folder: Path) -> Path:
     """All that would be slow inside is done out here: installing, compiling and unpacking."""
     (root := folder / "root").mkdir()
-    _run("tar", "-xf", unpacked_system("host-1", _PACKAGES), "-C", root)
+    _run("tar", "-xf", unpacked_system("host-2", _PACKAGES), "-C", root)
     for name, content in ACCOUNTS.items():
         (root / name).write_bytes(content)
     if not (root / "usr/bin" / _PYTHON).exists():
@@ -154,18 +159,23 @@ def run_on_host(
         ]
         with subprocess.Popen(qemu, stdin=subprocess.DEVNULL, pass_fds=[agent.fileno()]) as process:
             try:
-                return asyncio.run(_command(folder, argv, env))
+                return asyncio.run(_command(folder, kernel, argv, env))
             finally:
                 process.kill()
 
 
-async def _command(folder: Path, argv: Sequence[str], env: Mapping[str, str]) -> tuple[int, str]:
+async def _command(
+    folder: Path, kernel: Kernel, argv: Sequence[str], env: Mapping[str, str]
+) -> tuple[int, str]:
     async def dial():
         return connect(folder / "agent.sock")
 
     agent = await Agent.connect(dial, timeout=600, identity=Identity("arm-host"))
     try:
         await agent.setup(network=GuestNetwork(GUEST_ADDRESS, GUEST_PREFIX, GATEWAY, ""))
+        # A guest's initramfs has all of the modules that a host needs, but for this one.
+        (ublk,) = ModuleTree(kernel.modules).load_order(["ublk_drv"])
+        await agent.files.write(UBLK_MODULE, decompress(ublk.path.read_bytes(), ublk.name))
         usual = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root", "AENV_NETWORK": "none"}
         process = await agent.spawn(Command(argv, env=usual | dict(env), cwd="/root"))
         # A run takes many minutes, and this file shows how far it is.
