@@ -16,6 +16,8 @@ class QemuBoard:
     machine: str
     machine_on_kvm: str
     emulated_cpu: str
+    # The first release that aenv can use for emulation, which must know that CPU.
+    oldest_emulator: tuple[int, int]
     # The guest's physical address of its first byte of RAM.
     ram_address: int
     # Added to the kernel's arguments under emulation. `{tsc_khz}` is the rate of the emulated counter.
@@ -78,6 +80,7 @@ _TRAITS = {
             machine_on_kvm="microvm,acpi=on,pit=off,pic=off,rtc=on,pcie=off,usb=off",
             # The x86-64-v2 level, which distributions and wheels need. Wider vectors are slow to emulate.
             emulated_cpu="Westmere",
+            oldest_emulator=(6, 2),
             ram_address=0,
             # Calibrating an emulated clock hangs some boots, and mitigations only slow an emulated CPU.
             # Before QEMU 8.0 CMPXCHG16B can fill EFLAGS with garbage, and an interrupt just then is fatal.
@@ -114,6 +117,7 @@ _TRAITS = {
             machine_on_kvm="virt,acpi=off,its=off,gic-version=host",
             # ARMv8.2, as in the first common servers. Later ones sign pointers, which is slow to emulate.
             emulated_cpu="neoverse-n1",
+            oldest_emulator=(7, 1),
             ram_address=1 << 30,
             emulated_arguments="mitigations=off",
             console="console=ttyAMA0",

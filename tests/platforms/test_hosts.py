@@ -109,6 +109,15 @@ def test_a_node_that_may_not_or_cannot_emulate_says_so(tmp_path, monkeypatch):
         find_emulator(Settings(), FOREIGN)
 
 
+def test_a_qemu_without_the_emulated_arm_cpu_serves_only_kvm(tmp_path, monkeypatch):
+    (program := tmp_path / ARM64.traits.qemu.program).write_text("#!/bin/sh\necho QEMU version 6.2.0")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert Qemu.find(kvm=True, architecture=ARM64).platform.version == "6.2.0"
+    with pytest.raises(MissingDependency, match=r"is not QEMU 7\.1 or later"):
+        Qemu.find(architecture=ARM64)
+
+
 @pytest.mark.parametrize("size", [4 << 10, 16 << 10, 64 << 10])
 def test_a_written_page_of_the_host_stands_for_all_the_guests_pages_in_it(size, tmp_path, monkeypatch):
     monkeypatch.setattr(pagemap, "HOST_PAGE", size)

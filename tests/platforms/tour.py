@@ -38,7 +38,7 @@ def main(client: Client, folder: Path) -> None:
 
     client.networks.pause(network)
     for one in (client.networks.resume(network), *client.networks.fork(network, timeout=0)):
-        app, db = (client.sandbox(one.member(name).id) for name in ("app", "db"))
+        app, db = (client.sandbox(one.member(name).sandbox_id) for name in ("app", "db"))
         print("found", sh(app, READ), sh(db, COMPARE))
         client.networks.remove(one, force=True)
     with client.start("tiny", timeout=0, volumes=["/v=data", f"{folder}:/shared:ro"]) as later:

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from unittest.mock import patch
@@ -148,6 +149,8 @@ def run_on_host(
     with listen(folder / "agent.sock") as agent:
         qemu = [
             *("nice", "qemu-system-aarch64", "-nodefaults", "-display", "none", "-no-reboot", "-m", "4096"),
+            # Its clock counts instructions, so that a busy machine out here causes no timeout in there.
+            *("-icount", "shift=0"),
             *("-machine", "virt,virtualization=on,gic-version=3", "-cpu", "neoverse-n1"),
             *("-kernel", image.kernel, "-initrd", image.initramfs, "-serial", f"file:{folder}/console.log"),
             *("-append", "console=ttyAMA0 quiet panic=-1 mitigations=off nowatchdog net.ifnames=0"),
@@ -178,10 +181,19 @@ async def _command(
         await agent.files.write(UBLK_MODULE, decompress(ublk.path.read_bytes(), ublk.name))
         usual = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root", "AENV_NETWORK": "none"}
         process = await agent.spawn(Command(argv, env=usual | dict(env), cwd="/root"))
+        clock = asyncio.create_task(_correct_clock(agent, usual))
         # A run takes many minutes, and this file shows how far it is.
         with open(folder / "output.log", "wb", buffering=0) as log:
             async for output in process:
                 log.write(output.data)
+        clock.cancel()
         return (await process.wait()).status, (folder / "output.log").read_text(errors="replace")
     finally:
         agent.close()
+
+
+async def _correct_clock(agent: Agent, env: Mapping[str, str]) -> None:
+    """It falls behind, and S3 refuses a signature that is 15 minutes old."""
+    while True:
+        await asyncio.sleep(480)
+        await agent.run(Command(["date", f"--set=@{time.time():.0f}"], env=env))

@@ -68,8 +68,9 @@ class Qemu:
             raise MissingDependency(f"{board.program} is not installed", hint=hint)
         banner = _banner(program, os.stat(program).st_mtime_ns)
         found = re.search(r"version ((\d+)\.(\d+)\.\d+)", banner)
-        if not found or (int(found[2]), int(found[3])) < _OLDEST:
-            raise MissingDependency(f"{program} is not QEMU {_OLDEST[0]}.{_OLDEST[1]} or later", hint=hint)
+        oldest = _OLDEST if kvm or cpu_model else board.oldest_emulator
+        if not found or (int(found[2]), int(found[3])) < oldest:
+            raise MissingDependency(f"{program} is not QEMU {oldest[0]}.{oldest[1]} or later", hint=hint)
         return cls(program, found[1], kvm=kvm, cpu_model=cpu_model, architecture=architecture)
 
     async def boot(self, spec: MachineSpec, image: BootImage) -> "QemuMachine":
