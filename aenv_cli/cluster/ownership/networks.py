@@ -104,20 +104,27 @@ class EtcdNetworks:
                 raise
 
     async def remove(self, network: PrivateNetwork) -> None:
-        etcd, key = self._etcd, NETWORKS + network.key
+        etcd = self._etcd
         for node, sandbox_id in await self.presences(network.id):
             if node == self._core.node_id and sandbox_id:
                 await self._sync.recorded(sandbox_id)
         await finished(*(self._releases.plan(one) for one in self._releases.keys if network.id in one))
         is_empty = etcd.none_after(etcd.under(members_prefix(network.id)), 0)
-        deletion = etcd.when(etcd.holds(key, network.model_dump_json()), etcd.delete(key))
-        if not await etcd.commit([deletion], only_if=[is_empty]):
+        conditions = [is_empty, await self._still_exists(network)]
+        if not await etcd.commit([etcd.delete(NETWORKS + network.key)], only_if=conditions):
             raise Conflict(f"network {network.label} has members", hint="try again in a moment")
+
+    async def _still_exists(self, network: PrivateNetwork) -> Json:
+        """Raise NotFound unless it does now, and return the condition that it does at a write."""
+        item = await self._etcd.get(NETWORKS + network.key)
+        if not item or _network_in(item).id != network.id:
+            raise NotFound(f"network {network.label} has been removed")
+        return self._etcd.is_at(item.key, item.revision)
 
     @asynccontextmanager
     async def holding(self, networks: Sequence[PrivateNetwork]) -> AsyncIterator[None]:
         etcd, deadline = self._etcd, time.monotonic() + _HOLD_SECONDS
-        conditions = [etcd.holds(NETWORKS + one.key, one.model_dump_json()) for one in networks]
+        conditions = [await self._still_exists(one) for one in networks]
         for one in networks:
             conditions += etcd.only_under(members_prefix(one.id), members_prefix(one.id, self._core.node_id))
         async with self._holds(networks) as holds:
@@ -158,8 +165,7 @@ class EtcdNetworks:
         return all(self._core.records.get(one) or one in self._sync.marks for one in ids if one)
 
     async def _bring_here(self, network: PrivateNetwork) -> None:
-        if await self.get(network.key) != network:
-            raise NotFound(f"network {network.label} has been removed")
+        await self._still_exists(network)
         presences = await self.presences(network.id)
         if not presences or presences[0].node == self._core.node_id or not presences[-1].sandbox_id:
             return
