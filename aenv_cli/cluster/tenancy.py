@@ -6,15 +6,16 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 from aenv_cli.cluster import schema
-from aenv_cli.cluster.etcd import Etcd, Item, Json
+from aenv_cli.cluster.etcd import Etcd, Item
+from aenv_cli.cluster.membership.bootstrap import closing_to_older_nodes
 from aenv_cli.cluster.membership.lease import NodeLease
 from aenv_cli.cluster.membership.members import Members
 from aenv_cli.cluster.membership.watchdog import clock
 from aenv_cli.cluster.ownership.sync import OwnerSync
 from aenv_cli.cluster.peers import Peers
-from aenv_cli.cluster.schema import ADMITTED, CONFIG, LIVE, PROJECTS, STARTING, ClusterConfig, Member
+from aenv_cli.cluster.schema import ADMITTED, LIVE, PROJECTS, STARTING, Member
 from aenv_cli.cluster.work_queue import WorkQueue, finished, note
-from aenv_cli.errors import AenvError, Incompatible
+from aenv_cli.errors import AenvError
 from aenv_cli.observers import Observers
 from aenv_cli.registry.manifest import Record
 from aenv_cli.runtime.tasks import uninterruptible
@@ -73,26 +74,12 @@ class EtcdProjectStore:
         while not revision:
             changed, before = change(await self.read(fresh=True)), self._revision
             writes = [etcd.put(PROJECTS, changed.model_dump_json())]
-            writes += await self._closing_to_older_nodes() if changed.projects else []
+            if changed.projects:
+                writes += await closing_to_older_nodes(etcd, self._members, "projects")
             revision = await etcd.commit(writes, only_if=[etcd.is_at(PROJECTS, before)])
         self._take(changed, revision)
         await self._members.refresh()
         await asyncio.gather(*map(self._tell, self._others()))
-
-    async def _closing_to_older_nodes(self) -> list[Json]:
-        """A node that knows no projects would make their sandboxes the operator's when it takes them over."""
-        item = await self._etcd.get(CONFIG)
-        assert item
-        config = schema.parse(ClusterConfig, item)
-        if config.version >= schema.LAYOUT_WITH_PROJECTS:
-            return []
-        await self._members.refresh()
-        if older := [one.id for one in self._members.alive if one.layout < schema.LAYOUT_WITH_PROJECTS]:
-            raise Incompatible(
-                f"node {older[0]} runs a release that knows no projects", hint="upgrade every node first"
-            )
-        raised = config.model_copy(update={"version": schema.LAYOUT_WITH_PROJECTS})
-        return [self._etcd.put(CONFIG, raised.model_dump_json())]
 
     def _others(self) -> list[Member]:
         return [one for one in self._members.alive if one.id != self._lease.member.id]

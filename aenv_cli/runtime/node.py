@@ -53,6 +53,7 @@ from aenv_cli.runtime.sandbox.idle import IdleWatch
 from aenv_cli.runtime.sandbox.memory import MemoryBudget
 from aenv_cli.runtime.sandbox.metrics import GuestMetrics
 from aenv_cli.runtime.sandbox.published_ports import PublishedPorts
+from aenv_cli.runtime.sandbox.removal import Remover
 from aenv_cli.runtime.sandbox.saving import Saver
 from aenv_cli.runtime.sandbox.service import Sandboxes
 from aenv_cli.runtime.sandbox.shutdown import Shutdown
@@ -118,7 +119,6 @@ class Node:
             self.running_quota,
             default_architecture(core.settings.platform),
         )
-        stopper = Stopper(records, running, supervisor, core.activity, saver)
         in_cluster = bool(coordinator.member_id)
         # In a cluster every checkpoint is in the store, and its chain would grow for ever.
         compactor = Compactor(
@@ -127,10 +127,11 @@ class Node:
         self.pushes = Pushes(core.settings, compactor, transfers)
         volume_directory = volume_directory or LocalDirectory(core)
         contents = Contents(core, volume_directory, compactor, in_cluster=in_cluster)
-        claims = Claims(core, volume_directory, contents, stopper.end_machine)
+        claims = Claims(core, volume_directory, contents, saver.end_machine)
         self.volumes = Volumes(core, volume_directory, contents, claims, self.pushes)
         self.container_volumes = ContainerVolumes(self.volumes)
-        supervisor.before_removal.append(self.container_volumes.follow_removal)
+        remover = Remover(records, supervisor, claims.release, self.container_volumes.follow_removal)
+        stopper = Stopper(records, running, supervisor, core.activity, saver, remover)
         attachments = Attachments(core, volume_directory, contents, claims, self.volumes, self.templates)
         starter = Starter(
             records,
@@ -146,9 +147,18 @@ class Node:
             attachments,
             self.egress,
         )
-        timeouts = Timeouts(records, supervisor, saver, coordinator)
+        timeouts = Timeouts(records, supervisor, saver, remover, coordinator)
         self.sandboxes = Sandboxes(
-            records, snapshots, running, supervisor, core.activity, starter, saver, timeouts, coordinator
+            records,
+            snapshots,
+            running,
+            supervisor,
+            core.activity,
+            starter,
+            saver,
+            remover,
+            timeouts,
+            coordinator,
         )
         self.events = core.events
         step_snapshots = StepSnapshots(catalog, snapshots, core.history)
@@ -164,7 +174,7 @@ class Node:
         self.grading = Grading(core, saver, memory, self.running_quota)
         self.diffs = Diffs(core.layers, self.sandboxes, snapshots, transfers)
         followers = Followers(records, running, supervisor, logs)
-        starts = Starts(core, starter, self.sandboxes, self.ports, main_launcher, stopper)
+        starts = Starts(core, starter, self.sandboxes, self.ports, main_launcher, stopper, saver)
         self.containers = Containers(
             core.settings,
             self.sandboxes,
@@ -196,8 +206,10 @@ class Node:
 
         network_directory = network_directory or CatalogDirectory(core)
         self.networks = Networks(core, self.sandboxes, network_directory)
-        self.network_groups = Groups(core, saver, stopper)
-        self.network_copies = Copies(core, self.sandboxes, network_directory, coordinator.member_id)
+        self.network_groups = Groups(core, saver)
+        self.network_copies = Copies(
+            core, self.sandboxes, remover, self.running_quota, network_directory, coordinator.member_id
+        )
         self.network_captures = NetworkCaptures(
             core,
             self.sandboxes,

@@ -158,3 +158,6 @@ def test_a_project_has_networks_of_its_own(node, client, tmp_path):
             client.start("tiny", network="red~shop")
         (copy,) = client.networks.fork("red~shop")
         assert red.networks.get(copy.id).member("db").state == "running"
+        client.projects.set("red", quota={"sandboxes": 3})
+        with pytest.raises(CopyFailed, match=r"1 of 2 copies .* quota"):
+            red.networks.fork("shop", 2)

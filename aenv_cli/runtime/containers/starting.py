@@ -17,6 +17,7 @@ from aenv_cli.runtime.sandbox.deadlines import deadline_in
 from aenv_cli.runtime.sandbox.errors import not_running
 from aenv_cli.runtime.sandbox.interruptions import raise_if_ended
 from aenv_cli.runtime.sandbox.published_ports import PublishedPorts
+from aenv_cli.runtime.sandbox.saving import Saver
 from aenv_cli.runtime.sandbox.service import Sandboxes
 from aenv_cli.runtime.sandbox.starting import Starter
 from aenv_cli.runtime.tasks import uninterruptible
@@ -34,6 +35,7 @@ class Starts:
         ports: PublishedPorts,
         launcher: MainLauncher,
         stopper: Stopper,
+        saver: Saver,
     ) -> None:
         self._records = core.records
         self._snapshots = core.snapshots
@@ -46,6 +48,7 @@ class Starts:
         self._ports = ports
         self._launcher = launcher
         self._stopper = stopper
+        self._saver = saver
         # How many callers use each sandbox's files, and the machines that were woken from a pause for that.
         self._visitors: Counter[str] = Counter()
         self._woken: WeakSet[Instance] = WeakSet()
@@ -85,9 +88,9 @@ class Starts:
             raise
 
     async def _without_used_machine(self, sandbox: Sandbox) -> Sandbox:
-        if self._running.get(sandbox.id) in self._stopper.unused_machines:
+        if self._running.get(sandbox.id) in self._saver.unused_machines:
             return sandbox
-        return await self._stopper.end_machine(sandbox)
+        return await self._saver.end_machine(sandbox)
 
     async def _run(self, sandbox: Sandbox, timeout: int) -> Sandbox:
         with self._ports.reserving(() if sandbox.has_ports_open else sandbox.options.ports) as ports:
@@ -96,7 +99,7 @@ class Starts:
             if instance := self._running.get(sandbox.id):
                 with self._members.starting(sandbox, instance.host):
                     self._members.check_agents(sandbox, instance)
-                    self._stopper.unused_machines.discard(instance)
+                    self._saver.unused_machines.discard(instance)
                     started = await self._launcher.spawn(sandbox, instance)
                 return self._records.commit(
                     started.but(started_at=now(), end_at=deadline_in(timeout)), "started"
@@ -146,7 +149,7 @@ class Starts:
                 if not sandbox.machine:
                     disk = self._disk_of(sandbox)
                     sandbox = await self._starter.run(sandbox, disk, event, sandbox.id, 0, main=False)
-                    self._stopper.unused_machines.add(self._running[sandbox.id])
+                    self._saver.unused_machines.add(self._running[sandbox.id])
             elif not sandbox.machine:
                 is_paused, last = not sandbox.idle, self._snapshots.get(sandbox.snapshot_id)
                 sandbox = await self._starter.run(sandbox, last, event, sandbox.id)

@@ -5,14 +5,13 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from weakref import WeakSet
 
 from aenv_cli.errors import AenvError, NotFound
-from aenv_cli.runtime.machine.instance import Instance
 from aenv_cli.runtime.machine.running import RunningMachines
 from aenv_cli.runtime.records import Sandbox
 from aenv_cli.runtime.sandbox.activity import Activity
 from aenv_cli.runtime.sandbox.records import SandboxRecords
+from aenv_cli.runtime.sandbox.removal import Remover
 from aenv_cli.runtime.sandbox.saving import Saver
 from aenv_cli.runtime.sandbox.supervisor import Supervisor
 from aenv_cli.runtime.tasks import in_background, uninterruptible
@@ -34,14 +33,14 @@ class Stopper:
         supervisor: Supervisor,
         activity: Activity,
         saver: Saver,
+        remover: Remover,
     ) -> None:
         self._records = records
         self._running = running
         self._supervisor = supervisor
         self._activity = activity
         self._saver = saver
-        # The machines in which no main process has run.
-        self.unused_machines: WeakSet[Instance] = WeakSet()
+        self._remover = remover
         self._spared: Counter[str] = Counter()
         self._tasks: dict[str, asyncio.Task[object]] = {}
 
@@ -95,9 +94,9 @@ class Stopper:
             async with self._supervisor.locked(sandbox_id) as sandbox:
                 is_lingering = self._activity.unused_for(sandbox_id) < LINGER_SECONDS
                 if self._is_to_be_removed(sandbox):
-                    await self._supervisor.remove(sandbox)
-                elif not (is_lingering and self._running.get(sandbox_id) in self.unused_machines):
-                    await self.end_machine(sandbox)
+                    await self._remover.remove(sandbox)
+                elif not (is_lingering and self._running.get(sandbox_id) in self._saver.unused_machines):
+                    await self._saver.end_machine(sandbox)
 
     @uninterruptible
     async def remove_if_stopped(self, sandbox_id: str) -> bool:
@@ -105,16 +104,8 @@ class Stopper:
         async with self._supervisor.locked(sandbox_id) as sandbox:
             if not sandbox.main or sandbox.main.status == "running":
                 return False
-            await self._supervisor.remove(sandbox)
+            await self._remover.remove(sandbox)
             return True
-
-    async def end_machine(self, sandbox: Sandbox) -> Sandbox:
-        """The caller holds the lock. One that has never run keeps its memory, so its start is a restore."""
-        if sandbox.is_stopped and sandbox.machine:
-            # In a machine of the last node's, a start may have been cut short with its process running.
-            is_fresh = sandbox.status == "created" and self._running.get(sandbox.id) in self.unused_machines
-            await self._saver.pause(sandbox, "stopped", memory=is_fresh, sync=True)
-        return self._records.find(sandbox.id)
 
     async def pause(self, sandbox: Sandbox) -> None:
         """The caller holds the lock."""

@@ -14,7 +14,9 @@ from aenv_cli.runtime.private_networks.models import COMPOSE_PROJECT, Copy, Priv
 from aenv_cli.runtime.private_networks.service import check_network_name
 from aenv_cli.runtime.records import Sandbox, check_name, new_id, now
 from aenv_cli.runtime.sandbox.deadlines import deadline_in
+from aenv_cli.runtime.sandbox.removal import Remover
 from aenv_cli.runtime.sandbox.service import Sandboxes
+from aenv_cli.runtime.tenancy import RunningQuota
 
 # Starts copies on this node. Each starts or fails on its own.
 StartCopies = Callable[[Sequence[Copy]], Awaitable[list[Copy | AenvError]]]
@@ -106,11 +108,21 @@ def copy_of(
 
 
 class Copies:
-    def __init__(self, core: Core, sandboxes: Sandboxes, directory: NetworkDirectory, node_id: str) -> None:
+    def __init__(
+        self,
+        core: Core,
+        sandboxes: Sandboxes,
+        remover: Remover,
+        quota: RunningQuota,
+        directory: NetworkDirectory,
+        node_id: str,
+    ) -> None:
         self._records = core.records
         self._snapshots = core.snapshots
         self._supervisor = core.supervisor
         self._sandboxes = sandboxes
+        self._remover = remover
+        self._quota = quota
         self._directory = directory
         self._node_id = node_id
 
@@ -139,7 +151,11 @@ class Copies:
                 self._records.commit(member.but(node=self._node_id), f"copied into {copy.networks[0].name}")
 
         try:
-            await self._directory.add(copy, commit_members)
+            async with AsyncExitStack() as places:
+                # From its commit on, a member counts as running, and its start would pass any quota.
+                for member in filter(lambda one: one.idle, copy.members):
+                    await places.enter_async_context(self._quota.admit(member, member.memory_mb))
+                await self._directory.add(copy, commit_members)
         except AenvError as error:
             return error
         for member in sorted(copy.members, key=lambda one: one.id):
@@ -158,7 +174,7 @@ class Copies:
         if failure is None:
             return Copy(networks=copy.networks, members=members)
         for member in members:
-            await self._supervisor.remove(member)
+            await self._remover.remove(member)
         for network in copy.networks:
             await self._directory.remove(network)
         return failure

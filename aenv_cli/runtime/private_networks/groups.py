@@ -11,7 +11,6 @@ from contextlib import (
 )
 
 from aenv_cli.errors import NotFound
-from aenv_cli.runtime.containers import Stopper
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.machine.moment import CalledOff, Moment
 from aenv_cli.runtime.records import Sandbox
@@ -26,12 +25,11 @@ class Groups:
     The methods that take a group need it to be `locked`.
     """
 
-    def __init__(self, core: Core, saver: Saver, stopper: Stopper) -> None:
+    def __init__(self, core: Core, saver: Saver) -> None:
         self._records = core.records
         self._members = core.members
         self._supervisor = core.supervisor
         self._saver = saver
-        self._stopper = stopper
 
     def locked(self, network_id: str) -> AbstractAsyncContextManager[list[Sandbox]]:
         """Yield a network's group, oldest first, while nothing else changes the state of a member."""
@@ -49,7 +47,7 @@ class Groups:
                 for sandbox_id in sorted(ids):  # In one order, so that two captures cannot block each other.
                     with suppress(NotFound):
                         sandbox = await locks.enter_async_context(self._supervisor.locked(sandbox_id))
-                        await self._stopper.end_machine(sandbox)
+                        await self._saver.end_machine(sandbox)
                 if ids.issuperset(one.id for one in group()):
                     yield group()
                     return

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from datetime import datetime
+from weakref import WeakSet
 
 from aenv_cli.runtime.machine.capture import Capture, capture
-from aenv_cli.runtime.machine.instance import Ending
+from aenv_cli.runtime.machine.instance import Ending, Instance
 from aenv_cli.runtime.machine.moment import Moment
 from aenv_cli.runtime.machine.running import RunningMachines
 from aenv_cli.runtime.records import Sandbox, Snapshot, SnapshotKind, now
@@ -35,6 +36,8 @@ class Saver:
         self._running = running
         self._supervisor = supervisor
         self._main_processes = main_processes
+        # The machines in which no main process has run.
+        self.unused_machines: WeakSet[Instance] = WeakSet()
 
     async def pause(
         self, sandbox: Sandbox, event: str, *, memory: bool, sync: bool = False, moment: Moment | None = None
@@ -62,6 +65,14 @@ class Saver:
                 idle = sandbox.but(idle=not sandbox.is_stopped)
                 # Flushed, in case it is later asked to keep its disk alone.
                 await self._pause_machine(idle, event, memory=True, sync=True)
+
+    async def end_machine(self, sandbox: Sandbox) -> Sandbox:
+        """Save a stopped sandbox. One that has never run keeps its memory, so its start is a restore."""
+        if sandbox.is_stopped and sandbox.machine:
+            # In a machine of the last node's, a start may have been cut short with its process running.
+            is_fresh = sandbox.status == "created" and self._running.get(sandbox.id) in self.unused_machines
+            await self.pause(sandbox, "stopped", memory=is_fresh, sync=True)
+        return self._records.find(sandbox.id)
 
     async def _pause_machine(
         self, sandbox: Sandbox, event: str, *, memory: bool, sync: bool, moment: Moment | None = None

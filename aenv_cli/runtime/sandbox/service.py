@@ -38,6 +38,7 @@ from aenv_cli.runtime.sandbox.interruptions import (
 )
 from aenv_cli.runtime.sandbox.main_process import guest_of
 from aenv_cli.runtime.sandbox.records import SandboxRecords
+from aenv_cli.runtime.sandbox.removal import Remover
 from aenv_cli.runtime.sandbox.saving import Saver
 from aenv_cli.runtime.sandbox.starting import Starter
 from aenv_cli.runtime.sandbox.supervisor import Supervisor
@@ -64,6 +65,7 @@ class Sandboxes:
         activity: Activity,
         starter: Starter,
         saver: Saver,
+        remover: Remover,
         timeouts: Timeouts,
         coordinator: Coordinator,
     ) -> None:
@@ -74,6 +76,7 @@ class Sandboxes:
         self._activity = activity
         self._starter = starter
         self._saver = saver
+        self._remover = remover
         self._timeouts = timeouts
         self._coordinator = coordinator
         self.starts = starter.starts
@@ -316,7 +319,7 @@ class Sandboxes:
     async def remove(self, reference: str) -> Sandbox:
         with self._supervisor.urgency.removing(self.find(reference).hostname):
             async with self._supervisor.locked(reference) as sandbox:
-                await self._supervisor.remove(sandbox)
+                await self._remover.remove(sandbox)
                 return sandbox
 
     async def _update(self, reference: str, change: Callable[[Sandbox], Sandbox]) -> Sandbox:

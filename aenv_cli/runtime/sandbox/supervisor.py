@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from weakref import WeakValueDictionary
 
@@ -54,8 +54,6 @@ class Supervisor:
         self._halt_suspects: set[Instance] = set()
         self._dismissed: dict[asyncio.Task[object], str] = {}
         self._closed = False
-        # Each saves what is to outlive a sandbox. If one fails, the sandbox stays.
-        self.before_removal: list[Callable[[Sandbox], Awaitable[None]]] = []
 
     def _lock(self, sandbox_id: str) -> asyncio.Lock:
         return self._locks.setdefault(sandbox_id, asyncio.Lock())
@@ -100,12 +98,6 @@ class Supervisor:
         task = in_background(instance.destroy(ending), f"end machine {instance.name}")
         self._dismissed[task] = sandbox_id
         task.add_done_callback(self._dismissed.pop)
-
-    async def remove(self, sandbox: Sandbox, cause: str = "removed") -> None:
-        for save in self.before_removal:
-            await save(sandbox)
-        self._records.delete(sandbox, cause)
-        await self.retire(sandbox.id, Ending.REMOVED)
 
     async def _watch(self, sandbox_id: str, instance: Instance) -> None:
         if instance.storage.alive:  # Otherwise it died during the launch, and nobody has ended the machine.

@@ -7,6 +7,7 @@ from aenv_cli.runtime.coordinator import Coordinator
 from aenv_cli.runtime.records import Sandbox, now
 from aenv_cli.runtime.sandbox.deadlines import Deadlines, deadline_in
 from aenv_cli.runtime.sandbox.records import SandboxRecords
+from aenv_cli.runtime.sandbox.removal import Remover
 from aenv_cli.runtime.sandbox.saving import Saver
 from aenv_cli.runtime.sandbox.supervisor import Supervisor
 from aenv_cli.runtime.tasks import in_background
@@ -16,11 +17,17 @@ _PAUSE_RETRY = 30
 
 class Timeouts:
     def __init__(
-        self, records: SandboxRecords, supervisor: Supervisor, saver: Saver, coordinator: Coordinator
+        self,
+        records: SandboxRecords,
+        supervisor: Supervisor,
+        saver: Saver,
+        remover: Remover,
+        coordinator: Coordinator,
     ) -> None:
         self._records = records
         self._supervisor = supervisor
         self._saver = saver
+        self._remover = remover
         self._coordinator = coordinator
         self._deadlines = Deadlines(lambda id_: in_background(self._expire(id_), f"time sandbox {id_} out"))
         self.attending = self._deadlines.attending
@@ -46,7 +53,7 @@ class Timeouts:
                 if sandbox.due_at is None or sandbox.due_at > now():
                     self._follow(sandbox_id, sandbox)
                 elif not sandbox.is_live or sandbox.options.on_timeout == "kill":
-                    await self._supervisor.remove(sandbox, "expired")
+                    await self._remover.remove(sandbox, "expired")
                 else:
                     self._deadlines.plan(sandbox_id, deadline_in(_PAUSE_RETRY))
                     memory = sandbox.options.on_timeout == "pause"

@@ -51,7 +51,6 @@ class Claims:
         self._end_machine = end_machine
         self._launching: set[str] = set()
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        core.supervisor.before_removal.append(self.release)
 
     @contextmanager
     def launching(self, sandbox_id: str) -> Iterator[None]:
