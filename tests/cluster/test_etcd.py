@@ -10,16 +10,20 @@ import pytest
 from aenv_cli.bench.cluster import NODES, SANDBOXES, scale_rows
 from aenv_cli.bench.etcd import ScratchEtcd
 from aenv_cli.bench.simulation import PLATFORM, simulation
+from aenv_cli.client.daemon import stop_node
 from aenv_cli.cluster.etcd import Etcd, EtcdAway
 from aenv_cli.cluster.membership.bootstrap import found_or_join
 from aenv_cli.cluster.ownership import index
 from aenv_cli.cluster.scheduling.placement import CHOICES, Need, Placement
-from aenv_cli.cluster.schema import ALIVE, CONFIG
+from aenv_cli.cluster.schema import ALIVE, CONFIG, Entry, members_prefix, parse
 from aenv_cli.config import Home, Settings
 from aenv_cli.errors import Busy, Conflict, Incompatible, InvalidInput, RemoteError
+from aenv_cli.runtime.private_networks.addresses import MEMBER_LIMIT
+from aenv_cli.runtime.records import Membership
 from tests.conftest import NOWHERE
 from tests.support.etcd import needs_etcd, secured_etcd
-from tests.support.node import scratch_node
+from tests.support.guests import eventually
+from tests.support.node import STAND_IN, scratch_node
 from tests.support.servers import PASSWORD, USERNAME, Certificate
 
 pytestmark = needs_etcd
@@ -102,8 +106,8 @@ def test_a_node_stays_out_of_the_wrong_cluster(simulate, tmp_path):
         assert await found_or_join(etcd, home, settings) == config
         with pytest.raises(Conflict, match="store is s3://bucket/one"):
             await found_or_join(etcd, home, Settings(store="s3://bucket/two"))
-        await etcd.commit([etcd.put(CONFIG, json.dumps({"version": 2}))])
-        with pytest.raises(Incompatible, match="has version 2"):
+        await etcd.commit([etcd.put(CONFIG, json.dumps({"version": 3}))])
+        with pytest.raises(Incompatible, match="has version 3"):
             await found_or_join(etcd, home, settings)
         await etcd.commit([etcd.delete(CONFIG)])
         with pytest.raises(Conflict, match=f"belongs to cluster {config.id}"):
@@ -237,3 +241,68 @@ def test_ls_follows_the_pages_of_a_cluster_too_large_for_one(server, simulate, r
             assert sorted(listed) == sorted(cluster.ids)
 
         simulate(scenario)
+
+
+def test_a_full_network_changes_its_owner_in_one_write_unless_it_is_growing(simulate):
+    def on(entry, *networks):
+        joined = [Membership(network_id=one, network_name=one, address="10.89.0.2/24") for one in networks]
+        options = entry.sandbox.options.model_copy(update={"networks": tuple(joined)})
+        return entry.model_copy(update={"sandbox": entry.sandbox.but(options=options)})
+
+    async def scenario(cluster):
+        etcd, entries = cluster.etcd, cluster.index
+        (owner,) = await cluster.add_nodes(1)
+        await cluster.fill(MEMBER_LIMIT + 1)
+        _, bridge, front, *back = await entries.owned_by(owner.id)
+        joins = [(bridge, "front", "back"), (front, "front"), *((one, "back") for one in back)]
+        assert await entries.write_all([(one, on(one.entry, *networks)) for one, *networks in joins])
+        alone, group = sorted(index.groups_among((await entries.owned_by(owner.id))[::-1]), key=len)
+        assert (len(alone), len(group)) == (1, MEMBER_LIMIT)
+
+        def is_only_on(node):
+            return etcd.commit(
+                [], only_if=etcd.only_under(members_prefix("back"), members_prefix("back", node))
+            )
+
+        assert [bool(await is_only_on(node)) for node in ("0", owner.id, "z")] == [False, True, False]
+        moves = [(one, one.entry.model_copy(update={"node": "z"})) for one in group]
+        is_whole, hold = await entries.is_whole(group), members_prefix("front", owner.id) + "hold"
+        await etcd.commit([etcd.put(hold)])
+        assert not await entries.write_all(moves, only_if=is_whole)
+        with pytest.raises(Busy, match="getting another member"):
+            await entries.is_whole(group)
+        await etcd.commit([etcd.delete(hold)])
+        assert await entries.write_all(moves, only_if=is_whole)
+        assert await is_only_on("z")
+
+    simulate(scenario)
+
+
+@pytest.mark.long
+def test_a_home_brings_its_networks_and_their_checkpoints_are_of_one_moment(server, request, tmp_path):
+    (store := tmp_path / "store").mkdir()
+    env = {**STAND_IN, "AENV_ETCD_PREFIX": f"/{request.node.name}"}
+    with scratch_node(tmp_path / "node", env, template="tiny") as node:
+        client = node.client
+        client.networks.create("shop")
+        for _ in range(2):
+            client.start("tiny", network="shop")
+        stop_node(node.home)
+        node.serve("--etcd", server.url, "--store", store.as_uri(), env={"AENV_CHECKPOINT_SECONDS": "1"})
+        assert len(client.networks.resume("shop").members) == 2
+
+        def saved():
+            items = asyncio.run(read_entries(server.url, env["AENV_ETCD_PREFIX"]))
+            return [parse(Entry, item).saved for item in items]
+
+        first = eventually(lambda: all(now := saved()) and now)
+        later = eventually(lambda: (now := saved()) != first and now)
+        assert all(old != new for old, new in zip(first, later, strict=True))
+
+
+async def read_entries(url, prefix):
+    etcd = Etcd(Settings(etcd=(url,), etcd_prefix=prefix))
+    try:
+        return await etcd.read(etcd.under("sandboxes/"))
+    finally:
+        await etcd.close()

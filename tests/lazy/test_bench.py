@@ -37,8 +37,8 @@ def test_the_slow_store_serves_a_folder_as_a_bucket(tmp_path):
 
 
 @pytest.mark.long
-# The suite that gives guests a network runs in a closed one, in tests/egress.
-@pytest.mark.parametrize("suite", [name for name in SUITES if name != "egress"])
+# The suites that give guests a network run in a closed one, beside their subjects' other tests.
+@pytest.mark.parametrize("suite", [name for name in SUITES if name not in ("egress", "networks")])
 def test_a_quick_run_gives_figures(tmp_path, suite):
     with scratch_node(tmp_path) as node:
         rows = json.loads(node.out("bench", suite, "--quick", "--output", "json"))["rows"]

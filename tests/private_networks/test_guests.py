@@ -191,3 +191,9 @@ def test_datagrams_go_both_ways_in_a_fork(world, tmp_path):
         (copy,) = client.networks.fork("pair")
         client.networks.remove("pair", force=True)
         client.sandbox(copy.member("asker").sandbox_id).exec(["python3", "-c", ASK_ECHO], check=True)
+
+
+@pytest.mark.long
+def test_the_bench_gives_a_figure(node):
+    (row,) = json.loads(node.out("bench", "networks", "--quick", "--output", "json"))["rows"]
+    assert row["figure"] > 0
