@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from aenv_cli.client import Sandbox
+from aenv_cli.cluster.scheduling.forks import SMALL_FORK
 from aenv_cli.errors import Conflict
 from aenv_cli.registry.access import Access
 from aenv_cli.registry.stores import collect_store
@@ -74,6 +75,18 @@ def test_one_writer_among_all_nodes_and_through_a_drain(cluster, work):
         with start(first, f"/v={name}:ro") as reader:
             assert sh(reader, "cat /v/a").split() == lines.split()
     assert len(roots(cluster)) == 3
+
+
+def test_a_large_fork_gives_its_children_copies_on_other_nodes(cluster, work):
+    parent = start(cluster.hosts[0])
+    sh(parent, "echo parent >/v/a")
+    children = parent.fork(SMALL_FORK + 1)
+    assert len({child.info.volumes["/v"] for child in children}) == len(children)
+    far = next(child for child in children if child.info.raw["nodeID"] != parent.info.raw["nodeID"])
+    assert sh(far, "cat /v/a; echo far >/v/a") == sh(parent, "cat /v/a") == "parent"
+    far.remove()
+    with start(cluster.hosts[0], f"/v={far.info.volumes['/v']}") as reader:
+        assert sh(reader, "cat /v/a") == "far"
 
 
 def test_a_dead_nodes_writer_goes_on_elsewhere_and_its_old_self_changes_nothing(cluster, work):
