@@ -8,7 +8,7 @@ import pytest
 from aenv_cli.errors import AenvError, InvalidInput, LimitExceeded
 from aenv_cli.runtime.records import NAME_LIMIT, new_id
 from aenv_cli.runtime.sandbox.service import FORK_LIMIT
-from aenv_cli.runtime.templates.service import CPU_RANGE, DISK_MB_RANGE, MEMORY_MB_RANGE
+from aenv_cli.runtime.templates.recipes import CPU_RANGE, DISK_MB_RANGE, MEMORY_MB_RANGE
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from aenv_cli.runtime.machine.instance import Instance
 from aenv_cli.runtime.machine.services import HostServices
 from aenv_cli.runtime.network import EgressRules
 from aenv_cli.runtime.snapshot.service import derive
-from aenv_cli.runtime.templates.service import DRIVE_LIMIT
+from aenv_cli.runtime.templates import DRIVE_LIMIT
 
 
 class BuildMachine:

@@ -102,7 +102,9 @@ class ImageFactory:
         """Make an image of a tar of a root file system."""
         async with self._plain_tar(archive) as path:
             with self._layers.lease() as lease, step("import the archive"):
-                manifest = await self._templates.manifest_of_tar(path, self._shape_for(architecture), lease)
+                manifest = await self._templates.disks.manifest_of_tar(
+                    path, self._shape_for(architecture), lease
+                )
                 return await self._add(derive(manifest, config=config, labels=notes), tags, "import")
 
     async def commit(

@@ -4,19 +4,15 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from pydantic import TypeAdapter
 
 from aenv_cli.architectures import Architecture
 from aenv_cli.errors import Forbidden, Incompatible, InvalidInput, LimitExceeded, NotFound, RemoteError
 from aenv_cli.registry.access import Access
-from aenv_cli.registry.convert import convert_layer, empty_disk, find_converted, grow_disk
-from aenv_cli.registry.images import Image, pull_image
-from aenv_cli.registry.layers import Lease
-from aenv_cli.registry.manifest import Drive, ImageConfig, LayerChain, Manifest
+from aenv_cli.registry.manifest import Drive, LayerChain, Manifest
 from aenv_cli.registry.progress import Progress, Step, no_progress
 from aenv_cli.registry.reference import ImageRef, default_name, is_snapshot_url, parse_source, spellings
 from aenv_cli.runtime.boot import agent_digest
@@ -26,65 +22,23 @@ from aenv_cli.runtime.machine.capture import Capture
 from aenv_cli.runtime.machine.drives import VOLUME_DRIVE_BYTES
 from aenv_cli.runtime.machine.services import GetServices, HostServices
 from aenv_cli.runtime.projects import current_project, qualified
-from aenv_cli.runtime.records import Snapshot, SnapshotKind, check_name, is_id, new_id, now
+from aenv_cli.runtime.records import Snapshot, SnapshotKind, check_name, is_id
 from aenv_cli.runtime.snapshot.service import Snapshots, derive
 from aenv_cli.runtime.snapshot.sources import stamp_of
 from aenv_cli.runtime.snapshot.transfers import NODE_ACCESS, Transfers
-from aenv_cli.runtime.tasks import SharedWork, in_thread, step
+from aenv_cli.runtime.tasks import SharedWork, step
 from aenv_cli.runtime.templates.baking import Readiness, bake
 from aenv_cli.runtime.templates.builtin import BUILTINS
+from aenv_cli.runtime.templates.disks import Disks
 from aenv_cli.runtime.templates.platforms import check_platform, names_its_source, variant_name, with_warning
+from aenv_cli.runtime.templates.recipes import DRIVE_LIMIT, DriveRequest, Recipe, Shape, recipe_of
 from aenv_cli.runtime.tenancy import RunningQuota
 from aenv_cli.runtime.vmm import check_restorable
 
 log = logging.getLogger(__name__)
 
-CPU_RANGE = (1, 32)
-MEMORY_MB_RANGE = (128, 1 << 20)
-DISK_MB_RANGE = (256, 4 << 20)
-DRIVE_LIMIT = 8
 LAST_PULLED = "last_pulled"
 _EVICTED = "evicted:"
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A machine's size and kind. What is left unset stays as the snapshot or the settings have it."""
-
-    cpus: int = 0
-    memory_mb: int = 0
-    disk_mb: int = 0
-    init: str = ""
-    architecture: Architecture | None = None
-
-    def __post_init__(self) -> None:
-        for what, value, (least, most) in (
-            ("vCPUs", self.cpus, CPU_RANGE),
-            ("MiB of memory", self.memory_mb, MEMORY_MB_RANGE),
-            ("MiB of disk", self.disk_mb, DISK_MB_RANGE),
-        ):
-            if value and not least <= value <= most:
-                raise InvalidInput(f"a sandbox cannot have {value} {what}", hint=f"give {least} to {most}")
-
-
-@dataclass(frozen=True)
-class Recipe:
-    source: str
-    shape: Shape = field(default_factory=Shape)
-    start_cmd: str = ""
-    ready_cmd: str = ""
-    readiness: Readiness = field(default_factory=Readiness)
-    eager: bool = False
-
-
-@dataclass(frozen=True)
-class DriveRequest:
-    name: str
-    source: str
-    mount_path: str
-    read_only: bool = True
-    sub_path: str = ""
-    disk_mb: int = 0
 
 
 _RECIPES = TypeAdapter(Recipe)
@@ -106,6 +60,7 @@ class Templates:
         default_architecture: Architecture,
     ) -> None:
         self.default_architecture = default_architecture
+        self.disks = Disks(transfers, services)
         self._catalog = catalog
         self._snapshots = snapshots
         self._transfers = transfers
@@ -226,7 +181,7 @@ class Templates:
         if not has_moved:
             return copy
         seen = self._sources.last_seen(source, copy.manifest.architecture)
-        recipe = _RECIPES.validate_json(seen.recipe) if seen and seen.recipe else _recipe_of(copy, source)
+        recipe = _RECIPES.validate_json(seen.recipe) if seen and seen.recipe else recipe_of(copy, source)
         try:
             return await self._obtain(recipe, access, progress)
         except NotFound as error:
@@ -256,7 +211,7 @@ class Templates:
         # What a start command did may not come out the same twice.
         if not isinstance(source, ImageRef) or manifest.start_cmd:
             return False
-        recipe = _recipe_of(template, f"{template.source.partition('@')[0]}@{manifest.image_digest}")
+        recipe = recipe_of(template, f"{template.source.partition('@')[0]}@{manifest.image_digest}")
         with self._catalog.transaction():
             for name in (*template.names, qualified(template.id, template.project)):
                 self._catalog.set_meta(_EVICTED + name, _RECIPES.dump_json(recipe).decode())
@@ -283,7 +238,7 @@ class Templates:
         with suppress(NotFound):  # The pull says it better.
             stamp = stamp_of(recipe.source, access)
         with host.layers.lease() as lease, step(f"pull {recipe.source}"):
-            manifest = await self._cold_manifest(host, recipe, lease, access, progress)
+            manifest = await self.disks.manifest_of(recipe, lease, access, progress)
             progress(Step(recipe.source, "Booting"))
             snapshot = await self.baked(manifest, "template", recipe.readiness, source=recipe.source)
             await self._transfers.share_boot_reads(manifest, snapshot.manifest.boot_reads)
@@ -291,54 +246,6 @@ class Templates:
         await self._snapshots.flush()
         progress(Step(recipe.source, "Ready", 1, 1))
         return snapshot
-
-    async def _cold_manifest(
-        self, host: HostServices, recipe: Recipe, lease: Lease, access: Access, progress: Progress
-    ) -> Manifest:
-        start_cmd, ready_cmd = recipe.start_cmd, recipe.ready_cmd
-        architecture = recipe.shape.architecture or self.default_architecture
-        disk_size = (recipe.shape.disk_mb or host.settings.disk_mb) << 20
-        if recipe.source in BUILTINS:
-            progress(Step(recipe.source, "Building"))
-            builtin = await in_thread(lambda _: BUILTINS[recipe.source](architecture))
-            disk = await in_thread(lambda _: _convert_tars(builtin.layers, lease, disk_size))
-            image = Image(reference=recipe.source, digest="", config=builtin.config, disk=disk)
-            start_cmd, ready_cmd = start_cmd or builtin.start_cmd, ready_cmd or builtin.ready_cmd
-        else:
-            image = await self._image(
-                host, recipe.source, architecture, lease, access, disk_size, recipe.eager, progress
-            )
-        return derive(_manifest_of(image, recipe.shape, host), start_cmd=start_cmd, ready_cmd=ready_cmd)
-
-    async def manifest_of_tar(self, tar: Path, shape: Shape, lease: Lease) -> Manifest:
-        """Make a disk of a plain tar of a root file system."""
-        host = await self._services()
-        size = (shape.disk_mb or host.settings.disk_mb) << 20
-        disk = await in_thread(lambda _: _convert_tars([tar], lease, size))
-        return _manifest_of(Image("an imported tar", "", ImageConfig(), disk), shape, host)
-
-    async def _image(
-        self,
-        host: HostServices,
-        source: str,
-        architecture: Architecture,
-        lease: Lease,
-        access: Access,
-        size: int,
-        eager: bool,
-        progress: Progress,
-    ) -> Image:
-        pull = partial(pull_image, source, lease, access, disk_size=size, remotes=self._transfers.remotes)
-        return await in_thread(
-            lambda report: pull(
-                architecture=architecture,
-                eager=eager,
-                store=host.settings.store,
-                store_access=NODE_ACCESS,
-                progress=report,
-            ),
-            progress,
-        )
 
     async def baked(
         self,
@@ -373,7 +280,7 @@ class Templates:
         host = await self._services()
         manifest = self._snapshots.get(snapshot.id).manifest
         with self._snapshots.pinning(snapshot.id), host.layers.lease() as lease:
-            changes = await self._changes(manifest, shape, lease)
+            changes = await self.disks.changes(manifest, shape, lease)
             if snapshot.kind != "template":
                 if changes and manifest.frozen:
                     raise InvalidInput(
@@ -419,62 +326,17 @@ class Templates:
             target = await self.resolve(target, access, progress, pull=True, architecture=shape.architecture)
         with host.layers.lease() as lease, step("prepare a disk"):
             if isinstance(target, str):
-                manifest = await self._cold_manifest(host, Recipe(target, shape), lease, access, progress)
+                manifest = await self.disks.manifest_of(Recipe(target, shape), lease, access, progress)
                 changes = {}
             else:
                 check_platform(target, shape.architecture)
                 manifest = self._snapshots.get(target.id).manifest
-                changes = await self._changes(manifest, shape, lease)
+                changes = await self.disks.changes(manifest, shape, lease)
                 changes["parent"] = manifest.parent if target.kind == "internal" else target.id
-            added = []
-            for drive in drives:
-                size = (drive.disk_mb or host.settings.disk_mb) << 20
-                image = await self._image(
-                    host, drive.source, manifest.architecture, lease, access, size, False, progress
-                )
-                mount = {
-                    "mount_path": drive.mount_path,
-                    "read_only": drive.read_only,
-                    "sub_path": drive.sub_path,
-                }
-                added.append(Drive.model_validate({"name": drive.name, "volume": image.disk, **mount}))
+            added = [await self.disks.drive(one, manifest, lease, access, progress) for one in drives]
             manifest = derive(manifest, frozen=None, drives=(*manifest.drives, *added), **changes)
             warnings = () if isinstance(target, str) else target.warnings
             return self._snapshots.add_transient(manifest).model_copy(update={"warnings": warnings})
-
-    async def _changes(self, manifest: Manifest, shape: Shape, lease: Lease) -> dict[str, object]:
-        lease.hold_all(manifest.layers)
-        wanted = {"cpus": shape.cpus, "memory_mb": shape.memory_mb, "init": shape.init}
-        changes = {key: value for key, value in wanted.items() if value and value != getattr(manifest, key)}
-        if shape.disk_mb and shape.disk_mb << 20 != manifest.disk.size:
-            await self._transfers.download(manifest.disk.layers, lease)
-            changes["disk"] = await in_thread(lambda _: grow_disk(lease, manifest.disk, shape.disk_mb << 20))
-        return changes
-
-
-def _manifest_of(image: Image, shape: Shape, host: HostServices) -> Manifest:
-    architecture = shape.architecture or host.default_architecture
-    return Manifest(
-        architecture=architecture,
-        id=new_id(),
-        created=now(),
-        image=image.reference,
-        image_digest=image.digest,
-        config=image.config,
-        cpus=shape.cpus or host.default_cpus(architecture),
-        memory_mb=shape.memory_mb or host.settings.memory_mb,
-        init=shape.init,
-        disk=image.disk,
-        boot_reads=image.boot_reads,
-    )
-
-
-def _recipe_of(template: Snapshot, source: str) -> Recipe:
-    manifest = template.manifest
-    shape = Shape(
-        manifest.cpus, manifest.memory_mb, manifest.disk.size >> 20, manifest.init, manifest.architecture
-    )
-    return Recipe(source, shape, manifest.start_cmd, manifest.ready_cmd)
 
 
 def _can_restore(manifest: Manifest, host: HostServices) -> bool:
@@ -485,14 +347,3 @@ def _can_restore(manifest: Manifest, host: HostServices) -> bool:
     except Incompatible:
         return False
     return True
-
-
-def _convert_tars(tars: Sequence[Path], lease: Lease, size: int) -> LayerChain:
-    disk = empty_disk(lease, size)
-    for path in tars:
-        with open(path, "rb") as tar:
-            diff_id = f"sha256:{hashlib.file_digest(tar, 'sha256').hexdigest()}"
-        disk = find_converted(lease, disk, diff_id) or convert_layer(
-            lease, disk, diff_id, path, lambda _: None
-        )
-    return disk
