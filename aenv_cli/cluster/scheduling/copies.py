@@ -1,7 +1,6 @@
 """Spreading the copies of a network over nodes. Each copy starts whole on one of them."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -13,7 +12,7 @@ from aenv_cli.cluster.scheduling.placement import Need, Placement, can_restore
 from aenv_cli.cluster.schema import Member, Stored
 from aenv_cli.cluster.store.roots import Roots
 from aenv_cli.cluster.work_queue import collecting_work, finished
-from aenv_cli.errors import AenvError, Busy
+from aenv_cli.errors import AenvError
 from aenv_cli.registry.manifest import Record
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.private_networks import Copy, StartCopies
@@ -60,20 +59,11 @@ class NetworkCopies:
         has_folders = any(one.options.folders_node for one in members)
         if has_folders or (is_small and can_restore(need, self._lease.member)):
             return await start_here(copies)
-        nodes = await self._placement.spread(need, len(copies))
-        shares: defaultdict[Member, list[Copy]] = defaultdict(list)
-        with ExitStack() as sending:
-            for node, copy in zip(nodes, copies, strict=False):
-                shares[node].append(copy)
-                sending.enter_context(self._placement.sending(node))
-            started = await asyncio.gather(
-                *(
-                    start_here(share) if node.id == self._core.node_id else self._send(node, share)
-                    for node, share in shares.items()
-                )
-            )
-        full = Busy("no node of the cluster has room", hint="try again later, or add a node")
-        return [result for share in started for result in share] + [full] * (len(copies) - len(nodes))
+
+        async def start(node: Member, share: list[Copy]) -> list[Copy | AenvError]:
+            return await (start_here(share) if node.id == self._core.node_id else self._send(node, share))
+
+        return await self._placement.share_out(need, copies, start)
 
     async def _send(self, node: Member, copies: list[Copy]) -> list[Copy | AenvError]:
         try:

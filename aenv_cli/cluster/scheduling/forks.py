@@ -1,16 +1,12 @@
 """Spreading a large fork over nodes."""
 
-import asyncio
-from collections import defaultdict
-from contextlib import ExitStack
-
 from aenv_cli.cluster.peers import Failure, Peers
 from aenv_cli.cluster.scheduling.admission import Admission
 from aenv_cli.cluster.scheduling.placement import Need, Placement
 from aenv_cli.cluster.schema import Member, Stored
 from aenv_cli.cluster.store.roots import Roots
 from aenv_cli.cluster.work_queue import collecting_work, finished
-from aenv_cli.errors import AenvError, Busy
+from aenv_cli.errors import AenvError
 from aenv_cli.registry.manifest import Record
 from aenv_cli.runtime.coordinator import StartChildren
 from aenv_cli.runtime.core import Core
@@ -52,22 +48,12 @@ class Forks:
             frozen.platform if frozen else None,
             architecture=snapshot.manifest.architecture,
         )
-        members = await self._placement.spread(need, len(children))
-        shares: defaultdict[Member, list[Sandbox]] = defaultdict(list)
-        with ExitStack() as sending:
-            for member, child in zip(members, children, strict=False):
-                shares[member].append(child)
-                sending.enter_context(self._placement.sending(member))
-            started = await asyncio.gather(
-                *(
-                    start_here(share, snapshot)
-                    if one.id == self._core.node_id
-                    else self._send(one, share, snapshot)
-                    for one, share in shares.items()
-                )
-            )
-        full = Busy("no node of the cluster has room", hint="try again later, or add a node")
-        return [result for share in started for result in share] + [full] * (len(children) - len(members))
+
+        async def start(member: Member, share: list[Sandbox]) -> list[Sandbox | AenvError]:
+            is_here = member.id == self._core.node_id
+            return await (start_here(share, snapshot) if is_here else self._send(member, share, snapshot))
+
+        return await self._placement.share_out(need, children, start)
 
     async def _send(
         self, member: Member, share: list[Sandbox], snapshot: Snapshot

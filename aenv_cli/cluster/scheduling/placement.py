@@ -4,10 +4,11 @@ import asyncio
 import hashlib
 import heapq
 import random
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from aenv_cli.architectures import HOST, Architecture
 from aenv_cli.cluster.membership.members import Members
@@ -15,6 +16,8 @@ from aenv_cli.cluster.schema import Member
 from aenv_cli.errors import AenvError, Busy, Incompatible
 from aenv_cli.registry.manifest import Platform, Record
 from aenv_cli.runtime.vmm import check_restorable
+
+T = TypeVar("T")
 
 CHOICES = 3
 # One more choice is among a few nodes that the template's ID picks, where it is likely to be cached.
@@ -69,6 +72,10 @@ def favourites(key: str, members: Iterable[Member], count: int = 1) -> list[Memb
     )
 
 
+def _no_room() -> Busy:
+    return Busy("no node of the cluster has room", hint="try again later, or add a node")
+
+
 class Placement:
     def __init__(self, members: Members, ask: Callable[[Member, str], Awaitable[Load]]) -> None:
         self._members = members
@@ -104,11 +111,24 @@ class Placement:
             if not is_fresh:
                 await self._members.refresh()
         if self._candidates(need):
-            raise Busy("no node of the cluster has room", hint="try again later, or add a node")
+            raise _no_room()
         raise Busy(
             f"no node that takes sandboxes can run this one, which is for {need.architecture.platform}",
             hint="`aenv node ls` shows which are cordoned or down, and each one's VMM and CPU",
         )
+
+    async def share_out(
+        self, need: Need, new: Sequence[T], start: Callable[[Member, list[T]], Awaitable[list[T | AenvError]]]
+    ) -> list[T | AenvError]:
+        """Spread a fork's results, and `start` each node's share. Those that find no room fail."""
+        members = await self.spread(need, len(new))
+        shares: defaultdict[Member, list[T]] = defaultdict(list)
+        with ExitStack() as sending:
+            for member, one in zip(members, new, strict=False):
+                shares[member].append(one)
+                sending.enter_context(self.sending(member))
+            started = await asyncio.gather(*(start(*share) for share in shares.items()))
+        return [result for share in started for result in share] + [_no_room()] * (len(new) - len(members))
 
     def _candidates(self, need: Need) -> list[Member]:
         members = [one for one in self._members.alive if not one.cordoned and one.id != need.avoid]
