@@ -7,11 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from aenv_cli.errors import Incompatible
 from aenv_cli.runtime.boot import find_kernel
 from tests.journey.test_main_job import EXPECTED, checkout_as_repository, findings, main_job
 from tests.platforms import tour
+from tests.platforms.conftest import EMULATION
 from tests.support import arm_host
 from tests.support.arm_host import ARM64, OUTSIDE
+from tests.support.guests import sh
+from tests.support.node import scratch_node
 from tests.support.oci import push_to, tar_of, write_layout
 from tests.support.servers import registry_server, s3_server
 
@@ -51,17 +55,27 @@ def test_the_main_job_runs_on_kvm(disk, tmp_path, vmm):
         status, output = arm_host.run_on_host(
             disk,
             find_kernel("", ARM64),
-            main_job("debian:12", f"s3://{s3.bucket}/s1"),
+            main_job("debian:12", saved := f"s3://{s3.bucket}/s1"),
             env | SMALL | {"AENV_VMM": vmm, "AENV_ACCELERATOR": "kvm"},
             [int(url.rpartition(":")[2]) for url in urls.values()],
             tmp_path,
         )
-    assert (status, findings(output)) == (0, EXPECTED), output
+        assert (status, findings(output)) == (0, EXPECTED), output
+        check_only_its_disk_runs_here(saved, s3.env, tmp_path / "home")
+
+
+def check_only_its_disk_runs_here(saved: str, env: dict[str, str], home: Path) -> None:
+    with scratch_node(home, env | EMULATION) as node:
+        with pytest.raises(Incompatible, match="on a linux/arm64 host, which this node can only emulate"):
+            node.client.start(saved)
+        with node.client.start(saved, cold=True) as booted:
+            assert sh(booted, "echo $(uname -m) $(cat /f)") == "aarch64 hi"
 
 
 @pytest.mark.parametrize("vmm", VMMS)
-def test_a_host_with_larger_pages_loses_no_memory(disk, tmp_path, vmm):
+def test_a_host_with_larger_pages_and_ublk_loses_nothing(disk, tmp_path, vmm):
     script = """
+        insmod "$0"
         python3 -c 'import mmap; print("found", mmap.PAGESIZE)'
         id=$(aenv start -d tiny --timeout 0)
         scribble='for page in $(seq $0 7 255); do
@@ -73,21 +87,17 @@ def test_a_host_with_larger_pages_loses_no_memory(disk, tmp_path, vmm):
         before=$(aenv exec $id md5sum /dev/shm/f)
         aenv pause $id
         [ "$(aenv exec $id md5sum /dev/shm/f)" = "$before" ] && echo found the same
+        ls /dev/ublkb* && echo found ublk
+        aenv rm $id
+        mkdir shared
+        python3 -c "$1" shared
     """
-    env = SMALL | {"AENV_VMM": vmm, "AENV_ACCELERATOR": "kvm"}
-    kernel = arm_host.kernel_with_16k_pages()
-    status, output = arm_host.run_on_host(disk, kernel, ["bash", "-ec", script], env, [], tmp_path)
-    assert (status, findings(output)) == (0, ["found 16384", "found the same"]), output
-
-
-@pytest.mark.parametrize("vmm", VMMS)
-def test_volumes_folders_and_private_networks_work_there_on_ublk(disk, tmp_path, vmm):
-    script = f'insmod {arm_host.UBLK_MODULE}; mkdir shared; python3 -c "$0" shared'
-    argv = ["bash", "-ec", script, Path(tour.__file__).read_text()]
+    argv = ["bash", "-ec", script, arm_host.UBLK_MODULE, Path(tour.__file__).read_text()]
     env = SMALL | {"AENV_VMM": vmm, "AENV_ACCELERATOR": "kvm"}
     env |= {"AENV_NETWORK": "tap", "AENV_BLOCK_DEVICE": "ublk"}
     status, output = arm_host.run_on_host(disk, arm_host.kernel_with_16k_pages(), argv, env, [], tmp_path)
-    assert (status, findings(output)) == (0, tour.expected("aarch64")), output
+    expected = ["found 16384", "found the same", "found ublk", *tour.expected("aarch64")]
+    assert (status, findings(output)) == (0, expected), output
 
 
 def test_x86_runs_there_by_emulation(disk, tmp_path):
