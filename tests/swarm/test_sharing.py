@@ -18,7 +18,7 @@ from aenv_cli.registry.stores import collect_store, delete_snapshot
 from aenv_cli.runtime.storage.cache import BLOCK
 from aenv_cli.runtime.storage.swarm import tracker
 from aenv_cli.runtime.storage.swarm.arrivals import Arrivals
-from aenv_cli.runtime.storage.swarm.protocol import Announce, Locate, Peer, Region, Roster
+from aenv_cli.runtime.storage.swarm.protocol import EXTRA_BLOCKS, Announce, Locate, Peer, Region, Roster
 from aenv_cli.runtime.storage.swarm.ring import Ring
 from tests.registry.hosts import DISK_SIZE, LOCAL, manifest_of
 from tests.storage.conftest import eventually
@@ -69,6 +69,19 @@ def test_nodes_that_read_at_once_fetch_each_block_about_once(world, agree):
     assert [one.swarm.links.resting() for one in members] == [()] * 5
     if agree:
         assert from_store(*members) < 1.25 * len(DATA)
+
+
+def test_a_peer_adds_some_of_what_its_own_guests_have_read_nearby(world):
+    first, second = world.cluster(2)
+    offsets = range(BLOCK, 8 * MIB, 5 * BLOCK)
+    chains = [one.open(world.layer) for one in (first, second)]
+    for chain in chains:
+        before = first.reads, second.swarm.received_bytes
+        for offset in offsets:
+            assert chain.read_at(offset, 512) == DATA[offset : offset + 512]
+    assert EXTRA_BLOCKS < len(offsets) < 2 * EXTRA_BLOCKS
+    assert first.reads - before[0] == 2
+    assert second.swarm.received_bytes - before[1] == len(offsets) * BLOCK
 
 
 def test_a_node_that_joins_later_learns_what_the_others_have(world):

@@ -1,6 +1,7 @@
 """The life of the storage process."""
 
 import fcntl
+import importlib
 import io
 import logging
 import os
@@ -83,7 +84,7 @@ class Server:
             "stats": self._stats,
             "prune_cache": self._prune_cache,
             "shrink_cache": self._cache.shrink,
-            "set_roster": lambda roster: swarm.update(Roster(**roster)),
+            "set_roster": lambda roster: self._set_roster(Roster(**roster)),
         }
         accept_each(_listen(options.run_dir / SWARM_SOCKET, stack), swarm.serve)
         control.listen(_listen(options.run_dir / protocol.SOCKET_NAME, stack), methods, self._is_quick)
@@ -116,6 +117,11 @@ class Server:
         self._cache.resize(cache_bytes)
         self._swarm.update(Roster())  # The new node may be in no cluster.
         return {"version": protocol.VERSION, "pid": os.getpid(), "installation": protocol.INSTALLATION}
+
+    def _set_roster(self, roster: Roster) -> None:
+        self._swarm.update(roster)
+        if roster.store.startswith("s3://"):  # Otherwise a member's first guest waits for boto3 to load.
+            importlib.import_module("aenv_cli.registry.objects.s3")
 
     def _prefetch(self, chain: LayerChain, ranges: list[list[int]]) -> None:
         # More than this would push its own beginning out of the cache.

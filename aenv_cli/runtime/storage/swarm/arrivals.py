@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from aenv_cli.runtime.storage.swarm.protocol import Region
+from aenv_cli.runtime.storage.swarm.protocol import REGION_BLOCKS, Region, mask
 
 
 @dataclass(eq=False)
@@ -14,6 +14,7 @@ class Arrival:
     blocks: int
     # Zero until the tracker has answered. It may have told a peer of these blocks by then.
     ticket: int = 0
+    takes_extras: bool = False
 
 
 class Arrivals:
@@ -39,6 +40,17 @@ class Arrivals:
             arrival.ticket = arrival.ticket or ticket
             arrival.blocks &= ~cached
             self._changed.notify_all()
+
+    def unexpected(self, region: Region, arrival: Arrival) -> int:
+        """Return the region's other blocks to one arrival at a time, so that no extra block comes twice."""
+        with self._changed:
+            blocks = mask(range(REGION_BLOCKS))
+            for other in self._regions[region]:
+                if other.takes_extras and other is not arrival:
+                    return 0
+                blocks &= ~other.blocks
+            arrival.takes_extras = True
+            return blocks
 
     def wait(self, region: Region, blocks: int, ticket: int, seconds: float) -> int:
         """Wait for those of the blocks that are expected with a lower ticket. Return those that still are."""

@@ -57,7 +57,8 @@ class SharedBlob:
             copy = self._copy()
             if not (copy and copy.hashes and copy.hashes.table):
                 return from_store(offset, length)
-            blob = Shared(key, size, from_store, partial(self._hashes, table), copy.holder, self._layer)
+            hashes = partial(self._hashes, table)
+            blob = Shared(key, size, from_store, hashes, copy.holder, self._layer, takes_extras=True)
             return self._swarm.fetch(blob, offset, length)
 
         return fetch

@@ -15,7 +15,7 @@ from aenv_cli.runtime.storage.cache import BLOCK
 from aenv_cli.runtime.storage.lazy import MAX_GAP_BYTES, Fetch
 from aenv_cli.runtime.storage.swarm.arrivals import Arrival
 from aenv_cli.runtime.storage.swarm.links import PeerFailed
-from aenv_cli.runtime.storage.swarm.protocol import Locate, Read, Region, mask, runs
+from aenv_cli.runtime.storage.swarm.protocol import EXTRA_BLOCKS, Locate, Read, Region, mask, runs
 
 if TYPE_CHECKING:
     from aenv_cli.runtime.storage.swarm.service import Swarm
@@ -38,6 +38,8 @@ class Shared:
     # A node that had this layer's own file, of which the blob is the export.
     holder: str = ""
     layer: str | None = None
+    # Whether any block can be checked, so that a peer may add some.
+    takes_extras: bool = False
 
 
 def at_once(jobs: Sequence[Callable[[], object]]) -> None:
@@ -128,9 +130,17 @@ class Download:
         blob, layer = self._blob, self._blob.layer if node == self._blob.holder else None
         with suppress(PeerFailed):
             while time.monotonic() < self._deadline:
-                request = Read(region=self._region, blocks=blocks, size=blob.size, ticket=ticket, layer=layer)
+                welcome = self._welcome()
+                request = Read(
+                    region=self._region,
+                    blocks=blocks,
+                    welcome=welcome,
+                    size=blob.size,
+                    ticket=ticket,
+                    layer=layer,
+                )
                 reply, data = self._links.ask(node, request)
-                if reply.sent & ~blocks or not self._accept(reply.sent, data):
+                if reply.sent & ~(blocks | welcome) or not self._accept(reply.sent, data):
                     self._links.rest(node, "it has sent blocks that do not match their hashes")
                     break
                 if not (blocks := blocks & reply.pending & ~reply.sent):
@@ -138,6 +148,14 @@ class Download:
                 if time.monotonic() >= self._deadline:
                     self._links.rest(node, "its own fetch takes too long")
         return False
+
+    def _welcome(self) -> int:
+        cache = self._swarm.cache
+        # In a small cache, they would push out what was asked for.
+        if not self._blob.takes_extras or cache.limit < 16 * EXTRA_BLOCKS * BLOCK:
+            return 0
+        others = self._swarm.arrivals.unexpected(self._region, self._arrival)
+        return others & ~self._region.cached(cache, others)
 
     def _accept(self, blocks: int, data: memoryview) -> bool:
         for run in runs(blocks):
@@ -150,8 +168,9 @@ class Download:
         return True
 
     def _keep(self, run: range, data: Bytes) -> None:
-        start = (run.start - self._run.start) * BLOCK
-        self._view[start : start + len(data)] = data
+        at = (run.start - self._run.start) * BLOCK
+        if (start := max(0, at)) < (stop := min(len(self._view), at + len(data))):
+            self._view[start:stop] = memoryview(data)[start - at : stop - at]
         self._swarm.cache.put(self._region.key, self._region.first_block + run.start, data)
         self._swarm.arrivals.note(self._arrival, cached=mask(run))
 

@@ -11,7 +11,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field, NonNegativeInt, TypeAdapter
 
 from aenv_cli.registry.manifest import LayerId, Record
-from aenv_cli.runtime.storage.cache import BLOCK
+from aenv_cli.runtime.storage.cache import BLOCK, Cache
 
 SWARM_SOCKET = "swarm.sock"
 REGION_BLOCKS = 256
@@ -19,6 +19,8 @@ MAX_REQUEST_BYTES = 4 << 20
 MAX_REPLY_BYTES = (REGION_BLOCKS + 1) * BLOCK
 # A peer holds a request this long for blocks that it is still fetching, and then says so.
 HOLD_SECONDS = 0.5
+# It adds so many of the blocks that a request names as `welcome`.
+EXTRA_BLOCKS = 32
 
 Blocks = Annotated[int, Field(ge=0, lt=1 << REGION_BLOCKS)]
 
@@ -36,6 +38,11 @@ class Region(NamedTuple):
         """Return the offset and length of some of its blocks, in a blob of that size."""
         offset = (self.first_block + run.start) * BLOCK
         return offset, max(0, min(len(run) * BLOCK, size - offset))
+
+    def cached(self, cache: Cache, blocks: int) -> int:
+        """Return those of the blocks that the cache has."""
+        key, first = self.key, self.first_block
+        return sum(1 << n for run in runs(blocks) for n in run if cache.has(key, first + n))
 
 
 def mask(run: range) -> int:
@@ -96,6 +103,8 @@ class Read(_Request):
     verb: Literal["read"] = "read"
     region: Region
     blocks: Blocks
+    # Others that the asker lacks. What a peer has cached, its guests have read, and the asker's soon will.
+    welcome: Blocks = 0
     # Of the blob.
     size: NonNegativeInt
     # The peer waits only for blocks that it is fetching with a lower ticket, so waits form no circle.

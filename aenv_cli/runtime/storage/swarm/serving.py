@@ -13,10 +13,15 @@ from aenv_cli.registry.layers import LayerStore
 from aenv_cli.runtime.storage.cache import BLOCK, Cache
 from aenv_cli.runtime.storage.swarm.arrivals import Arrivals
 from aenv_cli.runtime.storage.swarm.pace import Pace
-from aenv_cli.runtime.storage.swarm.protocol import HOLD_SECONDS, Read, Region, Reply, mask, runs
+from aenv_cli.runtime.storage.swarm.protocol import EXTRA_BLOCKS, HOLD_SECONDS, Read, Reply, mask, runs
 
 BYTES_PER_SECOND = 250 << 20
 _OPEN_LAYERS = 64
+
+
+def _nearest(blocks: int, to: int) -> int:
+    numbers = sorted((n for run in runs(blocks) for n in run), key=lambda n: abs(n - to))
+    return sum(1 << n for n in numbers[:EXTRA_BLOCKS])
 
 
 class BlockServer:
@@ -34,7 +39,8 @@ class BlockServer:
             offered, pending = request.blocks, 0
         else:
             pending = self._arrivals.wait(region, request.blocks, request.ticket, HOLD_SECONDS)
-            offered = self._cached(region, request.blocks)
+            if offered := region.cached(self._cache, request.blocks):
+                offered |= _nearest(region.cached(self._cache, request.welcome), offered.bit_length())
         # Before any data is read, so that a crowd's answers never lie in memory together.
         if (delay := self._pace.reserve(offered.bit_count() * BLOCK)) is None:
             return Reply(is_busy=True), []
@@ -45,10 +51,6 @@ class BlockServer:
                 sent |= mask(run)
                 parts.append(part)
         return Reply(sent=sent, pending=pending & ~sent, held_seconds=held_seconds), parts
-
-    def _cached(self, region: Region, blocks: int) -> int:
-        wanted = (n for run in runs(blocks) for n in run)
-        return sum(1 << n for n in wanted if self._cache.has(region.key, region.first_block + n))
 
     def _read(self, export: PlainExport | None, key: str, offset: int, length: int) -> Bytes:
         """Return nothing if this node no longer has it."""
