@@ -18,7 +18,9 @@ class RegistryLogin(Record):
     aws: AwsKeys | None = None
 
 
-class Access(Record):
+class LentAccess(Record):
+    """The part that a request may carry."""
+
     # By registry host, with Docker Hub as "docker.io".
     logins: dict[str, RegistryLogin] = {}
     # Asked in place of Docker Hub.
@@ -27,7 +29,10 @@ class Access(Record):
     env: dict[str, str] = {}
     # Whether paths of the host's own file system may be named; true on the unix socket only.
     local_paths: bool = False
-    # The node fills in the rest for a project: whether it may use the node's own AWS keys and logins, and
+
+
+class Access(LentAccess):
+    # The node fills these in for a project: whether it may use the node's own AWS keys and logins, and
     # which addresses it may contact, with None for any.
     project: str = ""
     node_aws: bool = True

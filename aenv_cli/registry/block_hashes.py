@@ -10,22 +10,13 @@ from collections.abc import Callable
 
 from aenv_cli.overlaybd.layer import ending_bytes
 from aenv_cli.overlaybd.source import BlobSource, Bytes, read_exactly
-from aenv_cli.registry.manifest import Record
+from aenv_cli.registry.layers import BlockHashes
 
 VERSION = 1
 BLOCK = 32 << 10
 # Of a SHA-256.
 HASH_BYTES = 16
 _CHUNK_BYTES = 32 * BLOCK
-
-
-class BlockHashes(Record):
-    # Those of another version are ignored: the store has every block anyway.
-    version: int = VERSION
-    # Of the blob as it is stored, from `ending_start` on. Opening a layer reads those blocks.
-    ending: bytes = b""
-    # Of the table. Empty if the ending is the whole blob, which then has no table.
-    table: bytes = b""
 
 
 def ending_start(size: int) -> int:
@@ -59,4 +50,4 @@ def hash_blob(
 
     first = ending_start(stored.size)
     table = hash_from(plain, 0) if first else b""
-    return BlockHashes(ending=hash_from(stored, first), table=hash_blocks(table)), table
+    return BlockHashes(version=VERSION, ending=hash_from(stored, first), table=hash_blocks(table)), table

@@ -14,9 +14,19 @@ from typing import Literal
 
 from aenv_cli.files import write_atomically
 from aenv_cli.observers import Observers
-from aenv_cli.registry.block_hashes import BlockHashes
 from aenv_cli.registry.documents import parse
 from aenv_cli.registry.manifest import Record
+
+
+class BlockHashes(Record):
+    """What a document says of a blob's blocks. `block_hashes.py` makes them."""
+
+    # Those of another version are ignored: the store has every block anyway.
+    version: int
+    # Of the blob as it is stored, from `ending_start` on. Opening a layer reads those blocks.
+    ending: bytes = b""
+    # Of the table. Empty if the ending is the whole blob, which then has no table.
+    table: bytes = b""
 
 
 class RemoteBlob(Record):

@@ -13,7 +13,7 @@ from starlette.types import Message, Scope
 
 from aenv_cli.credentials import Credentials
 from aenv_cli.errors import LimitExceeded, NodeStopping
-from aenv_cli.registry.access import Access, RegistryLogin
+from aenv_cli.registry.access import Access, LentAccess, RegistryLogin
 from aenv_cli.runtime.agent import Process
 from aenv_cli.runtime.node import Node
 from aenv_cli.runtime.projects import is_granted
@@ -76,13 +76,13 @@ async def _node(connection: HTTPConnection) -> Node:
 NodeDep = Annotated[Node, Depends(_node)]
 
 
-def access_for(request: Request, lent: Access | None = None) -> Access:
+def access_for(request: Request, lent: LentAccess | None = None) -> Access:
     """Return what a transfer may use. Only the connection, never the body, opens the host's own paths."""
-    lent = lent or Access()
+    lent = lent or LentAccess()
     node = service_of(request).node
     logins = Credentials.load(node.home).logins if is_granted("logins") else {}
     saved = {host: RegistryLogin.model_validate(login) for host, login in logins.items()}
-    return lent.model_copy(
+    return Access(env=lent.env).model_copy(
         update={
             "local_paths": is_local(request.scope),
             "mirror": lent.mirror or node.settings.registry_mirror,

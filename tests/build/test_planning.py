@@ -242,7 +242,7 @@ def test_a_selection_names_what_is_wrong_with_it(tmp_path):
 def test_a_step_that_aenv_0_1_cached_is_not_found():
     disk, asked = LayerChain(size=1), []
     cache = Mock(lock=lambda _: asyncio.Lock(), find=lambda key: asked.append(key) or disk)
-    stage = Stage(Mock(), Mock(), cache, Mock(), Mock(disk=disk), force=False)
+    stage = Stage(Mock(), Mock(), cache, Mock(), Mock(disk=disk, architecture="amd64"), force=False)
     asyncio.run(stage.change("title", ["facts"], Mock()))
     old_key = hashlib.sha256(json.dumps([disk.model_dump(), ["facts"]], sort_keys=True).encode()).hexdigest()
     assert asked and old_key not in asked

@@ -93,8 +93,8 @@ def test_metrics(sandbox):
     assert sandbox.get_metrics(end=datetime.now(UTC) - timedelta(hours=1)) == []
 
 
-def test_what_is_not_offered_says_so(server):
-    with pytest.raises(SandboxException, match="does not offer volumes"):
+def test_a_missing_volume_or_template_is_named(server):
+    with pytest.raises(SandboxException, match="no volume 'shared'"):
         Sandbox.create("tiny", volume_mounts={"/data": "shared"})
     with pytest.raises(SandboxException, match="no-such-template"):
         Sandbox.create("no-such-template")

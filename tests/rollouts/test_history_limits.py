@@ -39,6 +39,9 @@ class Recorder:
     def remove(self, _, number):
         self.kept.discard(number)
 
+    def name(self, sandbox_id, number):
+        return f"{sandbox_id}@{number}"
+
     def exactly(self, name):
         return name == "web@7" or name in {f"{ID}@{number}" for number in self.kept}
 

@@ -63,8 +63,9 @@ def test_a_builds_log_its_tags_and_its_visibility(server, api):
     assert build_status.sync(template, older.json()["buildID"], client=api).status == "waiting"
 
     private, public = (TemplateUpdateRequest(public=one) for one in (False, True))
-    assert update_template.sync(template, client=api, body=private).names == ["routes"]
-    assert update_template.sync_detailed(template, client=api, body=public).status_code == 501
+    for change in (public, private):
+        assert update_template.sync(template, client=api, body=change).names == ["routes"]
+        assert server.api.get(f"/templates/{template}").json()["public"] is change.public
     assert [one.names for one in get_default_templates.sync(client=api)] == [["tiny"]]
     assert server.api.delete(f"/templates/{template}").status_code == 204
 

@@ -52,6 +52,6 @@ def test_only_its_own_name_chooses_it_and_the_doctor_objects(tmp_path):
     real = asyncio.run(choose_vmm(Settings())).vmm
     assert not isinstance(real, StandIn)
     with pytest.raises(Incompatible, match="by stand-in"):
-        check_restorable("saved", StandIn.platform, real.platform)
+        check_restorable("saved", StandIn().platform, real.platform)
     findings = asyncio.run(diagnose(Home.at(tmp_path), Settings(vmm="stand-in", network="none"), fix=False))
     assert [one.status for one in findings if one.name == "vmm"] == ["error"]

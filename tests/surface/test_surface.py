@@ -28,6 +28,10 @@ CORRECTED |= {
     )
     for field in ("egressProxy", "rules")
 }
+CORRECTED |= {
+    f"POST {path}: no longer true: takes body.volumeMounts[]"
+    for path in ("/sandboxes", "/sandboxes-cold", "/v2/sandboxes")
+}
 
 
 @pytest.mark.parametrize("record", RECORDS, ids=lambda path: path.stem)

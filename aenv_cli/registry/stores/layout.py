@@ -6,9 +6,8 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from aenv_cli.errors import LimitExceeded
-from aenv_cli.registry.block_hashes import BlockHashes
 from aenv_cli.registry.documents import MAX_DOCUMENT_BYTES, Model, parse
-from aenv_cli.registry.layers import RemoteBlob
+from aenv_cli.registry.layers import BlockHashes, RemoteBlob
 from aenv_cli.registry.manifest import LayerChain, LayerId, Manifest, Ranges, Record
 from aenv_cli.registry.objects import ObjectStore
 from aenv_cli.registry.oci import Digest

@@ -107,25 +107,25 @@ class Upload:
                 # A collection may delete that blob at any time. The same layer under another digest is
                 # beyond its reach, and in a store nothing reads the parent's UUID.
                 form = self._export(layer, stack, parent_uuid=str(uuid.uuid4()))
-            blob = self._with_hashes(form)
+            blob, table = self._with_hashes(form)
             is_new = not has_blob(self._store, blob)
             if is_new:
                 on_bytes = self._transfer.counter(short(layer), "uploading", blob.size)
                 self._store.upload(blob_key(blob.digest), form.path, on_bytes)
                 self._sent.append(blob.size)
+        if table:
+            self._store.put(blob_key(table_name(blob.digest)), table)
         layout.write(self._store, layout.hint_key(layer), layout.Hint(blob=blob))
         self._settle(layer, blob, "uploaded" if is_new else "already there")
 
-    def _with_hashes(self, form: _StoredForm) -> Blob:
-        """Send the blob's table. One that is damaged or in an unknown form gets no hashes."""
+    def _with_hashes(self, form: _StoredForm) -> tuple[Blob, bytes]:
+        """Return the blob and its table. One that is damaged or in an unknown form gets no hashes."""
         try:
             with FileSource(form.path) as stored:
                 hashes, table = hash_blob(stored, form.plain or unwrap(stored), self._transfer.check)
         except (CorruptData, Unsupported):
-            return form.blob
-        if table:
-            self._store.put(blob_key(table_name(form.blob.digest)), table)
-        return form.blob.model_copy(update={"hashes": hashes})
+            return form.blob, b""
+        return form.blob.model_copy(update={"hashes": hashes}), table
 
     def _stored_form(self, layer: str, stack: ExitStack) -> _StoredForm:
         if self._mover.is_local(layer):

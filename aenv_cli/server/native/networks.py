@@ -9,7 +9,7 @@ from fastapi import Request, Response
 from pydantic import Field
 
 from aenv_cli.errors import AenvError
-from aenv_cli.registry.access import Access
+from aenv_cli.registry.access import LentAccess
 from aenv_cli.registry.progress import Progress
 from aenv_cli.registry.reference import is_snapshot_url
 from aenv_cli.runtime.node import Node
@@ -70,7 +70,7 @@ class ForkNetwork(ResumeNetwork):
 class StartNetwork(ForkNetwork):
     target: Text
     name: Text = ""
-    access: Access = Access()
+    access: LentAccess = LentAccess()
 
 
 class SnapshotNetwork(PauseNetwork):

@@ -9,7 +9,7 @@ from pydantic import Field, IPvAnyAddress
 
 from aenv_cli.architectures import Architecture, parse_platform
 from aenv_cli.errors import AenvError, Forbidden, InvalidInput, NotFound, RemoteError
-from aenv_cli.registry.access import Access
+from aenv_cli.registry.access import Access, LentAccess
 from aenv_cli.registry.progress import Progress
 from aenv_cli.runtime.egress import parse_domains
 from aenv_cli.runtime.network import EgressRules
@@ -62,7 +62,7 @@ class Sized(Body):
     disk_size_mb: int = 0
     init: Text = ""
     platform: Text = ""
-    access: Access = Access()
+    access: LentAccess = LentAccess()
 
     @property
     def shape(self) -> Shape:

@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from pydantic import Field
 from pydantic.alias_generators import to_camel
 
-from aenv_cli.registry.access import Access, RegistryLogin
+from aenv_cli.registry.access import LentAccess, RegistryLogin
 from aenv_cli.registry.progress import Progress
 from aenv_cli.registry.reference import parse_host
 from aenv_cli.registry.session import check_login
@@ -46,14 +46,14 @@ class Push(Body):
     destination: Text
     prefetch: bool = True
     prefetch_cmd: Text = ""
-    access: Access = Access()
+    access: LentAccess = LentAccess()
 
 
 class Login(Body):
     registry: Text
     # Without one, the registry's name is only brought to the spelling that logins are saved under.
     login: RegistryLogin | None = None
-    access: Access = Access()
+    access: LentAccess = LentAccess()
 
 
 @router.post("/snapshots/pull")

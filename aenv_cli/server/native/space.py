@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from fastapi import Request, Response
 
 from aenv_cli.errors import AenvError
-from aenv_cli.registry.access import Access
+from aenv_cli.registry.access import LentAccess
 from aenv_cli.registry.stores import collect_store, delete_snapshot, list_snapshots
 from aenv_cli.runtime.build.uploads import IN_USE_SECONDS, KEPT_SECONDS
 from aenv_cli.runtime.tasks import in_thread
@@ -24,7 +24,7 @@ class Collect(Body):
 
 class InStore(Body):
     url: Text
-    access: Access = Access()
+    access: LentAccess = LentAccess()
 
 
 class CollectStore(InStore):

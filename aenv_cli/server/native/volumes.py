@@ -10,7 +10,7 @@ from pydantic import Field, Json
 from pydantic.alias_generators import to_camel
 
 from aenv_cli.errors import AenvError, InvalidInput, NotFound
-from aenv_cli.registry.access import Access
+from aenv_cli.registry.access import LentAccess
 from aenv_cli.registry.progress import Progress
 from aenv_cli.runtime.node import Node
 from aenv_cli.runtime.records import Mount
@@ -50,12 +50,12 @@ class NewVolume(BlockVolume):
     image: Text = ""
     from_volume: Text = ""
     eager: bool = False
-    access: Access = Access()
+    access: LentAccess = LentAccess()
 
 
 class Push(Body):
     destination: Text
-    access: Access = Access()
+    access: LentAccess = LentAccess()
 
 
 class Prune(Body):
