@@ -18,13 +18,12 @@ STEPS = {
     "pause": ("after-flush-volumes", "after-seal", "before-commit", "after-commit"),
     "fork": ("after-seal", "after-commit", "after-add-volume", "after-launch"),
 }
-QUICK = [("start", "after-claim", "node"), ("remove", "after-add", "node")]
-OTHERS = [
+CASES = [
     (operation, step, victim)
     for victim in ("node", "storage", "vmm")
     for operation, steps in STEPS.items()
     for step in steps
-    if (operation, step, victim) not in QUICK and (victim == "node" or operation != "create")
+    if victim == "node" or operation != "create"
 ]
 _NUMBERS = itertools.count()
 
@@ -33,7 +32,7 @@ def pytest_generate_tests(metafunc):
     """Without --long, one skipped case stands for all."""
     if "case" in metafunc.fixturenames:
         metafunc.parametrize(
-            "case", OTHERS if metafunc.config.getoption("--long") else OTHERS[:1], ids="-".join
+            "case", CASES if metafunc.config.getoption("--long") else CASES[:1], ids="-".join
         )
 
 
@@ -51,8 +50,9 @@ def content_of(rig, volume: str) -> str:
         return sh(sandbox, "cat /v/a")
 
 
-@pytest.mark.parametrize(("operation", "step", "victim"), QUICK)
-def test_crash_at_a_step(rig, tmp_path, operation, step, victim):
+@pytest.mark.long
+def test_crash_at_a_step(rig, tmp_path, case):
+    operation, step, victim = case
     client, mounts, text = rig.client, {"/v": "work"}, f"number {next(_NUMBERS)}"
     (tmp_path / "a").write_text(text)
     client.volumes.create("work", size_mb=16, from_folder=tmp_path)
@@ -81,11 +81,11 @@ def test_crash_at_a_step(rig, tmp_path, operation, step, victim):
     writers = [one for one in sandboxes if one.info.volumes["/v"] == "work"]
     if operation in ("start", "remove"):
         assert len(writers) in ({int(operation == "start")} if acknowledged else {0, 1})
+        assert sandboxes == writers
+        text = check_one_writer(rig, writers, text)
     else:
         assert [one.id for one in writers] == [writer.id]
-    text = check_one_writer(rig, writers, text) if operation in ("start", "remove") else text
-    for sandbox in sandboxes:
-        if sandbox not in writers or operation not in ("start", "remove"):
+        for sandbox in sandboxes:
             assert read(sandbox) == text
             sandbox.remove()
     assert content_of(rig, "work") == text
@@ -117,8 +117,3 @@ def check_one_writer(rig, survivors: list[Sandbox], text: str) -> str:
     for survivor in survivors:
         survivor.remove()
     return text
-
-
-@pytest.mark.long
-def test_crash_at_every_other_step(rig, tmp_path, case):
-    test_crash_at_a_step(rig, tmp_path, *case)

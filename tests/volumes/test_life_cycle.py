@@ -149,6 +149,7 @@ def test_a_crash_loses_nothing_that_the_guest_has_flushed(node, client, work):
         assert sh(reader, "cat /v/a").split() == ["one", "two"]
 
 
+@pytest.mark.long
 def test_a_stopped_container_leaves_its_place_and_finds_what_others_wrote(client, work):
     job = start(client, {"/v": "work"}, main="echo job >>/v/log; cat /v/log")
     assert job.wait().exit_code == 0
@@ -164,6 +165,7 @@ def test_a_stopped_container_leaves_its_place_and_finds_what_others_wrote(client
     assert run(client, "work", "cat /v/log").split() == ["job", "other", "job", "last"]
 
 
+@pytest.mark.long
 def test_an_empty_volume_is_seeded_once_with_what_it_covers(client, work):
     """The parent volume stands for an image that has an owner, modes and a link at that path."""
     client.volumes.create("image", size_mb=16)
