@@ -12,7 +12,7 @@ from aenv_cli.client import ForkFailed
 from aenv_cli.errors import AenvError, QuotaExceeded
 from tests.cluster.harness import LEASE_SECONDS
 from tests.projects.clusters import cluster_that_shares_tiny, needs_etcd, team_at_each_node
-from tests.projects.test_quotas import fill_disk
+from tests.projects.test_quotas import fill_a_block_volume, fill_a_folder_volume, fill_disk
 from tests.support.netns import needs_namespaces
 from tests.support.node import STAND_IN
 
@@ -63,16 +63,18 @@ def test_quotas_hold_across_nodes(cluster, team):
 
 
 @pytest.mark.long
-def test_disk_space_is_counted_once_on_every_node(cluster, team):
+def test_disk_space_is_counted_once_on_every_node(cluster, team, tmp_path):
     doors = team("stores")
     saved, running = (doors[0].client.start("tiny") for _ in range(2))
     for sandbox in (saved, running):
         fill_disk(sandbox)
     saved.snapshot()
     saved.remove()
+    fill_a_block_volume(doors[1], tmp_path / "files")
+    fill_a_folder_volume(doors[2], tmp_path)
     used = [door.client.projects.list()[0].used["disk_mb"] for door in doors]
-    assert all(6 <= one < 9 for one in used), used
-    cluster.hosts[0].remote.projects.set("stores", quota={"disk_mb": 6})
+    assert all(12 <= one < 15 for one in used), used
+    cluster.hosts[0].remote.projects.set("stores", quota={"disk_mb": 12})
     for door in doors:
         with pytest.raises(QuotaExceeded):
             door.client.start("tiny")

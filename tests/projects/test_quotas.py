@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from aenv_cli.client import ForkFailed
-from aenv_cli.errors import QuotaExceeded
+from aenv_cli.errors import AenvError, QuotaExceeded
 from tests.support.oci import tar_of
 
 MEGABYTES = random.Random(0).randbytes(3 << 20)
@@ -45,6 +45,19 @@ def test_running_sandboxes(operator, make_team):
     operator.projects.set(team.name, quota={"sandboxes": 3})
     parent.remove()
     assert paused.resume().state == "running"
+
+
+def test_a_networks_copy_fits_as_a_whole_or_not_at_all(operator, team):
+    operator.projects.set(team.name, quota={"sandboxes": 5})
+    networks = team.client.networks
+    network = networks.create("pair")
+    for name in ("app", "db"):
+        team.client.start("tiny", name=name, network="pair")
+    networks.fork(network)
+    for copy in (lambda: networks.fork(network), lambda: networks.start(networks.snapshot(network))):
+        with pytest.raises(AenvError, match="quota of running sandboxes"):
+            copy()
+    assert (len(team.client.sandboxes()), len(networks.list())) == (4, 2)
 
 
 def test_starts_at_the_same_moment_take_no_more_than_the_quota(operator, team):
@@ -104,11 +117,11 @@ def fill_a_block_volume(team, folder):
 
 
 def fill_a_folder_volume(team, folder):
-    made = team.api.post("/volumes", json={"name": "data"}).json()
+    made = team.api.post("/volumes", json={"name": "shared"}).json()
     token = {"Authorization": f"Bearer {made['token']}"}
     url = f"/volumecontent/{made['volumeID']}/file?path=/data"
     team.api.put(url, content=MEGABYTES, headers=token).raise_for_status()
-    return lambda: team.client.volumes.remove("data")
+    return lambda: team.client.volumes.remove("shared")
 
 
 @pytest.mark.parametrize(
