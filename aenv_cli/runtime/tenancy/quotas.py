@@ -96,13 +96,13 @@ class DiskQuota:
         self._measured: dict[str, tuple[float, int]] = {}
         self._measuring = SharedWork[int]()
 
-    async def check(self, name: str) -> None:
+    async def check(self, name: str, *, afresh: bool) -> None:
         """Refuse to store more for a project that is full. What is under way may take it past its quota."""
         project = self._store.directory.projects.get(name)
         if not project or project.disk_mb is None:
             return
         at, used = self._measured.get(name, (float("-inf"), 0))
-        if used >= project.disk_mb << 20 or time.monotonic() - at > _MEASURED_SECONDS:
+        if afresh or used >= project.disk_mb << 20 or time.monotonic() - at > _MEASURED_SECONDS:
             used = await self.used(name)
         if used >= project.disk_mb << 20:
             raise QuotaExceeded(

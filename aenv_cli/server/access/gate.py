@@ -42,8 +42,8 @@ class Gate:
                     f"only the operator may ask for this, and the key is project {caller.project}'s",
                     hint="`aenv project ls` shows what the project uses",
                 )
-            if rule is Rule.STORES:
-                await node.disk_quota.check(caller.project)
+            if rule in (Rule.STORES, Rule.IMPORTS):
+                await node.disk_quota.check(caller.project, afresh=rule is Rule.IMPORTS)
             scope[_ADMITTED] = True
             async with while_key_lasts(scope, caller, node.projects):
                 with acting_as(caller):

@@ -11,6 +11,8 @@ class Rule(Enum):
     SCOPED = auto()
     # The same, and it takes disk space, so it is refused to a project that is over its quota.
     STORES = auto()
+    # The same, but it brings data in and takes long anyway, so the project is measured afresh.
+    IMPORTS = auto()
 
 
 # A path as its route declares it, after the methods. A star stands for all.
@@ -47,8 +49,18 @@ _ROUTES = {
         POST /sandboxes-cold
         POST /sandboxes/{sandbox_id}/fork
         POST /sandboxes/{sandbox_id}/snapshots
-        GET /templates/{reference:path}/files/{key}
         POST /v2/sandboxes
+        POST /aenv/v1/network/fork
+        POST /aenv/v1/network/snapshot
+        POST /aenv/v1/networks/start
+        POST /aenv/v1/sandbox/fork
+        POST /aenv/v1/sandbox/snapshot
+        POST /aenv/v1/sandboxes
+        POST /docker/commit
+        POST /docker/containers/create
+    """,
+    Rule.IMPORTS: """
+        GET /templates/{reference:path}/files/{key}
         POST /v2/templates
         POST /v2/templates/{reference:path}/builds/{build_id}
         POST /v3/templates
@@ -56,18 +68,10 @@ _ROUTES = {
         POST /aenv/v1/builds
         PUT /aenv/v1/builds/context
         POST /aenv/v1/builds/pull
-        POST /aenv/v1/network/fork
-        POST /aenv/v1/network/snapshot
-        POST /aenv/v1/networks/start
-        POST /aenv/v1/sandbox/fork
-        POST /aenv/v1/sandbox/snapshot
-        POST /aenv/v1/sandboxes
         POST /aenv/v1/snapshots/pull
         POST /aenv/v1/volumes
         POST /aenv/v1/volumes/files
         POST /docker/build
-        POST /docker/commit
-        POST /docker/containers/create
         POST /docker/images/create
         POST /docker/images/load
         POST /docker/volumes/create
