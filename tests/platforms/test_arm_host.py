@@ -7,14 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from aenv_cli.errors import Incompatible
 from aenv_cli.runtime.boot import find_kernel
 from tests.journey.test_main_job import EXPECTED, checkout_as_repository, findings, main_job
 from tests.platforms import tour
 from tests.platforms.conftest import EMULATION
 from tests.support import arm_host
 from tests.support.arm_host import ARM64, OUTSIDE
-from tests.support.guests import sh
 from tests.support.node import scratch_node
 from tests.support.oci import push_to, tar_of, write_layout
 from tests.support.servers import registry_server, s3_server
@@ -66,10 +64,10 @@ def test_the_main_job_runs_on_kvm(disk, tmp_path, vmm):
 
 def check_only_its_disk_runs_here(saved: str, env: dict[str, str], home: Path) -> None:
     with scratch_node(home, env | EMULATION) as node:
-        with pytest.raises(Incompatible, match="on a linux/arm64 host, which this node can only emulate"):
-            node.client.start(saved)
-        with node.client.start(saved, cold=True) as booted:
-            assert sh(booted, "echo $(uname -m) $(cat /f)") == "aarch64 hi"
+        refused = node.aenv("start", "-d", saved, check=False)
+        assert "on a linux/arm64 host, which this node can only emulate" in refused.stderr
+        booted = node.out("start", "-d", "--cold", saved)
+        assert node.out("exec", booted, "sh", "-c", "echo $(uname -m) $(cat /f)") == "aarch64 hi"
 
 
 @pytest.mark.parametrize("vmm", VMMS)
