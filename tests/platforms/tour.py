@@ -47,4 +47,4 @@ def main(client: Client, folder: Path) -> None:
 
 if __name__ == "__main__":
     with Client() as client:
-        main(client, Path(sys.argv[1]))
+        main(client, Path(sys.argv[1]).absolute())
