@@ -35,6 +35,8 @@ def test_the_command_line_agrees_on_a_version(docker):
         ("/containers/x/update", 501, "docker update"),
         ("/system/df", 501, "aenv df"),
         ("/containers/x/attach/ws", 501, "GET /containers/x/attach/ws"),
+        ("/plugins", 501, "plug-ins"),
+        ("/plugins/absent/json", 404, "'absent' not found"),
         ("/aenv/v1/node", 404, "page not found"),
     ],
 )

@@ -10,6 +10,7 @@ from fastapi import Response
 
 from aenv_cli import __version__
 from aenv_cli.architectures import HOST
+from aenv_cli.runtime.projects import current_project
 from aenv_cli.server.context import NodeDep
 from aenv_cli.server.docker.parameters import timestamp
 from aenv_cli.server.docker.paths import API_VERSION, OLDEST_API_VERSION, dotted
@@ -71,7 +72,7 @@ async def info(node: NodeDep) -> Response:
             "NCPU": os.cpu_count(),
             "MemTotal": psutil.virtual_memory().total,
             "SystemTime": timestamp(datetime.now(UTC)),
-            "DockerRootDir": str(node.home.root),
+            "DockerRootDir": "" if current_project() else str(node.home.root),
             "IndexServerAddress": "https://index.docker.io/v1/",
             "Driver": "overlaybd",
             "LoggingDriver": "json-file",
