@@ -20,8 +20,8 @@ def holding(client: str) -> list[str]:
     return ["sh", "-c", f"mkfifo /tmp/in; exec 3<>/tmp/in; exec {client} <&3 >/tmp/out 2>&1"]
 
 
-def healthy(test: str) -> dict:
-    return {"healthcheck": {"test": test, "interval": "300ms", "retries": 1000}}
+def healthy(test: str, interval: str = "300ms") -> dict:
+    return {"healthcheck": {"test": test, "interval": interval, "retries": 1000}}
 
 
 AFTER_DB = {"depends_on": {"db": {"condition": "service_healthy"}}}
@@ -49,7 +49,8 @@ def test_four_forks_commit_their_own_ends_of_one_open_transaction(node, docker, 
     docker("load", input=image)
     db = {"image": "postgres:test", "volumes": [f"data:{postgres.DATA}"], "restart": "unless-stopped"}
     app = IDLE | {"image": "postgres:test", "command": holding("psql -h db -At")}
-    services = {"db": db | healthy("pg_isready -h db"), "app": app | healthy("test -e /tmp/out") | AFTER_DB}
+    db |= healthy("pg_isready -h db", "3s")
+    services = {"db": db, "app": app | healthy("test -e /tmp/out") | AFTER_DB}
     shop = project(services=services, volumes={"data": {}})
     shop("up", "--wait")
 

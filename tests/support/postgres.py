@@ -18,14 +18,13 @@ _CUSTOMIZE = f"""
 rm -rf /var/lib/postgresql/* /usr/lib/*/libLLVM* /usr/lib/*/libz3* /usr/lib/postgresql/*/lib/bitcode
 ln -s /usr/lib/postgresql/*/bin/* /usr/local/bin/
 install -d -o postgres -g postgres -m 700 {DATA}
-install -d -o postgres -g postgres /run/postgresql
 cat >/usr/local/bin/start-postgres <<'END'
 #!/bin/sh -e
 if [ ! -e "$PGDATA/PG_VERSION" ]; then
     initdb --no-locale --auth=trust --no-sync
     echo 'host all all all trust' >>"$PGDATA/pg_hba.conf"
 fi
-exec postgres -c listen_addresses='*' -c jit=off -c shared_buffers=16MB
+exec postgres -k /tmp -c listen_addresses='*' -c jit=off -c shared_buffers=16MB
 END
 chmod +x /usr/local/bin/start-postgres
 """
@@ -33,5 +32,5 @@ chmod +x /usr/local/bin/start-postgres
 
 def postgres_layer() -> Path:
     # Raise the number when the recipe changes, so that no cache keeps the old image.
-    folder = cached("tests/postgres-1", lambda to: bootstrap(to / "layer.tar", ["postgresql"], _CUSTOMIZE))
+    folder = cached("tests/postgres-2", lambda to: bootstrap(to / "layer.tar", ["postgresql"], _CUSTOMIZE))
     return folder / "layer.tar"

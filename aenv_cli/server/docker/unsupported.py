@@ -25,6 +25,8 @@ _PARTLY_OFFERED = {
 @router.api_route("/{path:path}", methods=_METHODS)
 async def refuse(path: str, request: Request) -> None:
     first = path.partition("/")[0]
+    if first == "plugins" and path.endswith("/json"):  # `docker inspect` tries every kind of object.
+        raise NotFound(f"plugin {path.removeprefix('plugins/').removesuffix('/json')!r} not found")
     if first in _FEATURES:
         feature, hint = _FEATURES[first]
         raise Unsupported(f"aenv does not offer {feature}", hint=hint)

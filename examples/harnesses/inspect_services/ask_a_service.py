@@ -23,7 +23,7 @@ def ask_a_service() -> Task:
     prompt = "Which word does port 7000 of the host `keeper` say?"
     words = ("red", "green")
     return Task(
-        dataset=[Sample(prompt, id=word, target=word, files={"keeper:/word": f"{word}\n"}) for word in words],
+        dataset=[Sample(prompt, id=word, target=word, metadata={"word": word}) for word in words],
         solver=[use_tools(bash(timeout=120)), generate()],
         scorer=exact(),
         model=get_model("mockllm/model", custom_outputs=ask_the_keeper),

@@ -8,7 +8,7 @@ services:
         condition: service_healthy
   keeper:
     image: busybox
-    command: nc -ll -p 7000 -e cat /word
+    command: nc -ll -p 7000 -e echo ${SAMPLE_METADATA_WORD-none}
     init: true
     healthcheck:
       test: netstat -ltn | grep -q :7000
