@@ -72,7 +72,7 @@ def test_four_forks_commit_their_own_ends_of_one_open_transaction(node, docker, 
     assert [rows(one) for one in (shop, *copies)] == [[], *(["begun", one.name] for one in copies)]
 
     # What a copy has committed is in its volume, and outlives its containers.
-    copies[0]("down")
+    copies[0]("rm", "--stop", "--force", "--volumes")  # Only the anonymous ones go.
     copies[0]("up", "--wait")
     assert rows(copies[0]) == ["begun", copies[0].name]
     for one in (shop, *copies):
