@@ -35,6 +35,8 @@ static void make_parent(void)
 static void remove_or_keep(struct cgroup *cgroup)
 {
     close_if_open(&cgroup->fd);
+    close_if_open(&cgroup->events);
+    close_if_open(&cgroup->memory_events);
     if (unlinkat(root, cgroup->path, AT_REMOVEDIR) == 0 || errno != EBUSY) {
         free(cgroup);
         return;
@@ -58,10 +60,23 @@ static void remove_some_lingering(void)
     }
 }
 
-/* False on a kernel before 5.14, and for a cgroup that the guest has removed. */
-static bool can_be_killed(const struct cgroup *cgroup)
+/* Reads one count from a file with lines of "name count". -1 if the guest has removed the cgroup. */
+static long read_count(int file, const char *name)
 {
-    return faccessat(cgroup->fd, "cgroup.kill", F_OK, 0) == 0;
+    char text[256] = "";
+    pread(file, text, sizeof text - 1, 0);
+    const char *line = strstr(text, name);
+    return line ? strtol(line + strlen(name), NULL, 10) : -1;
+}
+
+static bool is_empty(const struct cgroup *cgroup)
+{
+    return read_count(cgroup->events, "populated ") == 0;
+}
+
+static bool ran_out_of_memory(const struct cgroup *cgroup)
+{
+    return read_count(cgroup->memory_events, "oom_kill ") > 0;
 }
 
 static struct cgroup *make(void)
@@ -75,7 +90,9 @@ static struct cgroup *make(void)
         snprintf(cgroup->path, sizeof cgroup->path, PARENT "/%u", ++count);
     while (mkdirat(root, cgroup->path, 0755) < 0 && errno == EEXIST);
     cgroup->fd = openat(root, cgroup->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (!can_be_killed(cgroup)) {
+    cgroup->events = openat(cgroup->fd, "cgroup.events", O_RDONLY | O_CLOEXEC);
+    cgroup->memory_events = openat(cgroup->fd, "memory.events", O_RDONLY | O_CLOEXEC);
+    if (faccessat(cgroup->fd, "cgroup.kill", F_OK, 0) < 0) { /* It came with Linux 5.14. */
         remove_or_keep(cgroup);
         return NULL;
     }
@@ -104,7 +121,7 @@ struct cgroup *cgroup_take(void)
     notice_changes();
     while (spare_count > 0) {
         struct cgroup *cgroup = spares[--spare_count];
-        if (cgroup->generation == generation && can_be_killed(cgroup))
+        if (cgroup->generation == generation && is_empty(cgroup))
             return cgroup;
         remove_or_keep(cgroup);
     }
@@ -126,25 +143,14 @@ void cgroup_kill(struct cgroup *cgroup)
     }
 }
 
-/* Reads one count from a file with lines of "name count". */
-static unsigned long read_count(const struct cgroup *cgroup, const char *file, const char *name)
-{
-    char text[256] = "";
-    int fd = openat(cgroup->fd, file, O_RDONLY | O_CLOEXEC);
-    read(fd, text, sizeof text - 1);
-    close_if_open(&fd);
-    const char *line = strstr(text, name);
-    return line ? strtoul(line + strlen(name), NULL, 10) : 0;
-}
-
 bool cgroup_release(struct cgroup *cgroup)
 {
     if (!cgroup)
         return false;
     remove_some_lingering();
-    bool out_of_memory = read_count(cgroup, "memory.events", "oom_kill ") > 0;
+    bool out_of_memory = ran_out_of_memory(cgroup);
     /* Some kernels kill every process that is born into a cgroup that was once killed. */
-    bool is_used = cgroup->killed || out_of_memory || read_count(cgroup, "cgroup.events", "populated ");
+    bool is_used = cgroup->killed || out_of_memory || !is_empty(cgroup);
     if (is_used || spare_count == MAX_SPARES)
         remove_or_keep(cgroup);
     else
@@ -164,7 +170,7 @@ bool cgroup_is_untouched_with(const struct cgroup *cgroup, pid_t pid)
     char *members = cgroup ? read_text(cgroup->fd, "cgroup.procs") : NULL, *rest;
     bool is_alone = members && strtol(members, &rest, 10) == pid && strcmp(rest, "\n") == 0;
     free(members);
-    return is_alone && read_count(cgroup, "memory.events", "oom_kill ") == 0;
+    return is_alone && !ran_out_of_memory(cgroup);
 }
 
 void cgroup_signal_except(const struct cgroup *cgroup, pid_t spared, int number)

@@ -6,6 +6,8 @@
 struct cgroup {
     struct cgroup *next;
     int fd;
+    /* Kept open, because every command reads them. */
+    int events, memory_events;
     unsigned generation;
     bool killed;
     char path[sizeof "aenv/4294967295"];

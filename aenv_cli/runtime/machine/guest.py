@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aenv_cli.errors import AenvError
 from aenv_cli.registry.manifest import ImageConfig
-from aenv_cli.runtime.agent import Agent, Command
+from aenv_cli.runtime.agent import Agent, Command, Op
+from aenv_cli.runtime.records import new_id
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Marks a template's start command, which runs for the sandbox's whole life and does not make it busy.
@@ -49,9 +50,12 @@ class Guest:
 
     async def try_shell(self) -> None:
         """Touch what any first command does, so that it is cached. An image may have no shell."""
+        command = self.command(["/bin/sh", "-c", "env"])
+        if self.agent.supports(Op.START):  # With an ID it takes the same way through the guest as a user's.
+            command = replace(command, id=new_id())
         with suppress(AenvError, TimeoutError):
             async with asyncio.timeout(_SHELL_TIMEOUT):
-                await self.agent.run(self.command(["/bin/sh", "-c", "env"]))
+                await self.agent.run(command)
 
     def shell(self, script: str) -> list[str]:
         return [*(self.config.shell or ("/bin/sh", "-c")), script]
