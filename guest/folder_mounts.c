@@ -17,7 +17,7 @@
 /* The host reads the kernel's structures as this version of FUSE has them. */
 #define FUSE_MINOR 31
 #define PAGE 4096
-#define READAHEAD_KB "2048"
+#define READAHEAD_KB "4096"
 
 struct mounting {
     const struct folder *folder;

@@ -1,5 +1,6 @@
 """A shared folder beside the guest's own disk."""
 
+import os
 from collections import defaultdict
 
 from aenv_cli.bench.report import Row, timed
@@ -10,14 +11,15 @@ _DISK = "the guest's disk"
 
 
 def run(rig: Rig) -> list[Row]:
-    megabytes, count = (16, 20) if rig.quick else (128, 200)
+    read_mb, write_mb, count = (16, 4, 20) if rig.quick else (128, 32, 200)
     times: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
     with rig.node() as node:
         (folder := node.home.root / "shared").mkdir()
         with node.start(volumes=[f"{folder}:/shared"]) as sandbox:
-            sandbox.exec("mkdir /own", check=True)
+            sandbox.exec(f"mkdir /own && {fill_script('/own/large', read_mb)}", check=True)
+            (folder / "large").write_bytes(os.urandom(1 << 20) * read_mb)
             scripts = {
-                "write": f"rm -f large && {fill_script('large', megabytes)} && sync large",
+                "write": f"rm -f new && {fill_script('new', write_mb)} && sync new",
                 "read": "dd if=large of=/dev/null bs=1M",
                 "make": f"mkdir $$ && cd $$ && for n in $(seq {count}); do echo $n >$n; done",
             }
@@ -33,7 +35,7 @@ def run(rig: Rig) -> list[Row]:
         return shared, _DISK, own
 
     return [
-        Row("Reading a shared folder's file in sequence", "MiB/s", *rates("read", megabytes), at_least=0.5),
-        Row("Writing one in sequence", "MiB/s", *rates("write", megabytes)),
+        Row("Reading a shared folder's file in sequence", "MiB/s", *rates("read", read_mb), at_least=0.5),
+        Row("Writing one in sequence", "MiB/s", *rates("write", write_mb)),
         Row("Making small files in a shared folder", "/s", *rates("make", count)),
     ]

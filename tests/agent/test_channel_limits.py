@@ -7,7 +7,7 @@ import pytest
 from aenv_cli.errors import Busy
 from aenv_cli.runtime.agent import Agent, Command
 from aenv_cli.runtime.agent.channel import Channel, Request
-from aenv_cli.runtime.agent.link import MAX_CHANNELS
+from aenv_cli.runtime.agent.link import _ROOM, MAX_CHANNELS
 from aenv_cli.runtime.agent.wire import Op, Type
 from tests.agent.test_wire import fake_guest
 
@@ -45,7 +45,7 @@ def test_ports_commands_and_the_nodes_calls_each_have_their_own_channels():
 
 def test_a_request_does_not_wait_behind_uploads_that_fill_the_link():
     async def scenario(agent, open_):
-        agent._link.send(Type.DATA, 1, bytes(1 << 20))
+        agent._link.send(Type.DATA, 1, bytes(_ROOM))
         dialling, syncing = (asyncio.create_task(open_(op)) for op in (Op.DIAL, Op.SYNC))
         await asyncio.sleep(0)
         assert (dialling.done(), syncing.done()) == (False, True)

@@ -23,7 +23,8 @@ _USES = {Op.DIAL: "connections to its ports"} | dict.fromkeys(
 _OTHER_USE = "commands, transfers and watches"
 RECONNECT_SECONDS = 60
 # Senders of data wait at the first mark. Only a guest that never acknowledges can reach the second.
-_ROOM = 1 << 20
+# The first lets one of a shared folder's largest answers travel while the guest works on the one before.
+_ROOM = 2 << 20
 _MAX_UNACKNOWLEDGED = 16 << 20
 _READ_SIZE = 256 << 10
 # Keeps a guest that hangs up after every greeting from spinning the node.
@@ -208,6 +209,8 @@ class Link:
 
     def _adopt(self, welcome: Welcome) -> None:
         self._connection, self._last_op = welcome.connection, welcome.last_op
+        # The guest's agent is woken each time that a full buffer is refilled. The host may grant less.
+        welcome.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _ROOM)
         self._loop.add_reader(welcome.connection.fileno(), self._read, welcome.connection)
         if not self._acknowledge(welcome.received):
             self._fail(nonsense("a position that is not in this session's stream"))
