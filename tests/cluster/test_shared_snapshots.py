@@ -1,5 +1,6 @@
 """Templates and snapshots belong to the cluster."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -32,6 +33,26 @@ def test_three_nodes_asked_for_one_image_convert_it_once(cluster, tmp_path):
     cluster.hosts[2].remote.remove_snapshot("fresh")
     with pytest.raises(NotFound):
         cluster.hosts[0].remote.snapshot("fresh")
+
+
+def test_a_pulled_snapshot_brings_what_its_start_reads_to_every_node(cluster, monkeypatch):
+    def prefetch_in(prefix):
+        (key,) = cluster.s3.sizes(prefix)
+        body = cluster.s3.client().get_object(Bucket=cluster.s3.bucket, Key=key)["Body"]
+        return re.search(r'"prefetch": ?({[^}]*})', body.read().decode())[1]
+
+    for name, value in cluster.s3.env.items():
+        monkeypatch.setenv(name, value)
+    client = cluster.hosts[0].client
+    with client.start("tiny") as sandbox:
+        saved = sandbox.snapshot()
+    client.push(saved.id, "s3://bucket/elsewhere/saved")
+    client.remove_snapshot(saved.id)
+    eventually(lambda: not any(saved.id in key for key in cluster.s3.sizes("cluster/snapshots/")))
+    pulled = client.pull("s3://bucket/elsewhere/saved")
+    (root,) = (key for key in cluster.s3.sizes("cluster/snapshots/") if pulled.id in key)
+    assert prefetch_in(root) == prefetch_in("elsewhere/snapshots/")
+    client.remove_snapshot(pulled.id)
 
 
 def test_the_store_keeps_what_is_read_lazily_and_no_more(cluster):

@@ -105,7 +105,11 @@ class Roots:
         """Upload a template or a user's snapshot under a root that belongs to the cluster."""
         stored = self._stored(snapshot, SHARED)
         with self._core.snapshots.pinning(snapshot.id):
-            await self.push(snapshot, stored.root, with_prefetch=snapshot.kind == "template")
+            # Only a template is worth recording what its start reads, but any may bring such a list along.
+            frozen = snapshot.manifest.frozen
+            needs_recording = frozen is not None and not frozen.prefetch
+            with_prefetch = snapshot.kind == "template" or not needs_recording
+            await self.push(snapshot, stored.root, with_prefetch=with_prefetch)
         cache_key = self._core.catalog.snapshots.cache_key(snapshot.id)
         return stored.model_copy(
             update={"kind": snapshot.kind, "source": snapshot.source, "cache_key": cache_key}
