@@ -44,8 +44,14 @@ class Summary(Record):
 
     @classmethod
     def of(cls, sandbox: Sandbox) -> "Summary":
-        facts = sandbox.model_dump(include=set(cls.model_fields))
-        return cls.model_validate(facts | {"template_id": sandbox.shown_template_id})
+        return cls(
+            template_id=sandbox.shown_template_id,
+            template_name=sandbox.template_name,
+            started_at=sandbox.started_at,
+            cpus=sandbox.cpus,
+            memory_mb=sandbox.memory_mb,
+            disk_mb=sandbox.disk_mb,
+        )
 
 
 class Removal(Record):
