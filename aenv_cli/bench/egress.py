@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,16 +14,20 @@ import certifi
 
 from aenv_cli.bench.report import Row, timed
 from aenv_cli.bench.rig import Rig, ScratchNode
-from aenv_cli.client import Sandbox
+from aenv_cli.client import Process
+from aenv_cli.errors import AenvError
 from aenv_cli.runtime.network import HOST_NAME
 from aenv_cli.runtime.network.proxy.authority import Authority
 
+_Headers = dict[str, dict[str, str]]
 _HEADERS = {HOST_NAME: {"Authorization": "Bearer ${e2b.secrets.token}"}}
+# Between two starts, so that what one leaves to the background does not count against the next.
+_REST = 0.2
 _PART = bytes(1 << 20)
-# It prints the milliseconds of each small request, and the MiB/s of a download, all on one connection.
+# For each line of its input, it makes requests of those MiB on one connection, and prints their seconds.
 _CLIENT = """
 import http.client, json, ssl, sys, time
-host, port, requests, megabytes, authority, expected = sys.argv[1:]
+host, port, authority, expected = sys.argv[1:]
 context = ssl.create_default_context(cadata=authority or None)
 connection = http.client.HTTPSConnection(host, int(port), context=context)
 
@@ -35,8 +40,8 @@ def fetch(size):
     assert answer.status == int(expected), answer.status
     return time.perf_counter() - began
 
-small = [fetch(0) * 1000 for _ in range(10 + int(requests))][10:]
-print(json.dumps([small, int(megabytes) / fetch(megabytes)]))
+for line in sys.stdin:
+    print(json.dumps([fetch(size) for size in json.loads(line)]), flush=True)
 """
 
 
@@ -70,20 +75,36 @@ def _server(authority: Authority) -> Iterator[int]:
             server.shutdown()
 
 
+def _seconds(client: Process, sizes: list[int]) -> list[float]:
+    client.write(f"{sizes}\n".encode())
+    said = b""
+    while not said.endswith(b"]\n"):
+        if not (output := client.read()):
+            raise AenvError(f"the guest's HTTPS client has ended: {said.decode(errors='replace')}")
+        said += output.data
+    seconds: list[float] = json.loads(said)
+    return seconds
+
+
 def _transfers(rig: Rig, node: ScratchNode, port: int, authority: str) -> list[Row]:
-    sizes = ("20", "4") if rig.quick else ("200", "64")
+    """The host's speed drifts, and emulated guests differ, by more than the proxy costs.
 
-    def measure(sandbox: Sandbox, *trust_and_status: str) -> tuple[list[float], float]:
-        argv = ["python3", "-c", _CLIENT, HOST_NAME, str(port), *sizes, *trust_and_status]
-        small, speed = json.loads(sandbox.exec(argv, check=True).text)
-        return small, speed
-
-    with node.start("base") as plain, node.start("base", headers=_HEADERS) as ruled:
-        pairs = [(measure(ruled, "", "200"), measure(plain, authority, "203")) for _ in rig.rounds(5)]
-    (ours, our_speeds), (direct, speeds) = (
-        ([one for small, _ in side for one in small], [speed for _, speed in side])
-        for side in zip(*pairs, strict=True)
-    )
+    So several pairs of guests are measured, and the two of a pair take short turns.
+    """
+    megabytes, argv = 4 if rig.quick else 16, ["python3", "-c", _CLIENT, HOST_NAME, str(port)]
+    ours, our_speeds, direct, speeds = (list[float]() for _ in range(4))
+    for _ in rig.rounds(10):
+        with (
+            node.start("base", headers=_HEADERS) as ruled,
+            node.start("base") as plain,
+            ruled.spawn([*argv, "", "200"], stdin=True) as proxied,
+            plain.spawn([*argv, authority, "203"], stdin=True) as unproxied,
+        ):
+            for _ in rig.rounds(15):
+                for client, samples in ((proxied, ours), (unproxied, direct)):
+                    samples += [one * 1000 for one in _seconds(client, [0] * 25)[5:]]
+            for client, samples in ((proxied, our_speeds), (unproxied, speeds)):
+                samples += [megabytes / one for one in _seconds(client, [megabytes])]
     return [
         Row(
             "An HTTPS request on an open connection, with a secret", "ms", ours, "direct", direct, at_most=1.1
@@ -92,23 +113,31 @@ def _transfers(rig: Rig, node: ScratchNode, port: int, authority: str) -> list[R
     ]
 
 
-def _starts(rig: Rig, node: ScratchNode) -> list[Row]:
-    plain, ruled, before = list[float](), list[float](), list[float]()
+def _time_starts(count: int, *kinds: tuple[list[float], ScratchNode, _Headers | None]) -> None:
     with ExitStack() as stack:
-        kinds = [(plain, node, None), (ruled, node, _HEADERS)]
-        if rig.baseline:
-            kinds.append((before, stack.enter_context(rig.node(rig.baseline, network="tap")), None))
-        for _, one, _ in kinds:
-            stack.enter_context(one.start())
-        for _ in rig.rounds(20):
-            for samples, one, headers in kinds:
+        for _, node, _ in kinds:
+            stack.enter_context(node.start())
+        for _ in range(count):
+            for samples, node, headers in kinds:
+                time.sleep(_REST)
                 with timed(samples):
-                    sandbox = one.start(headers=headers)
+                    sandbox = node.start(headers=headers)
                 sandbox.remove()
-    rows = [Row("A start with a header rule", "ms", ruled, "without", plain)]
-    if before:
-        rows.append(Row("A start without the proxy", "ms", plain, "the other version", before, at_most=1.1))
-    return rows
+
+
+def _ruled_start(rig: Rig, node: ScratchNode) -> Row:
+    plain, ruled = list[float](), list[float]()
+    _time_starts(len(rig.rounds(20)), (plain, node, None), (ruled, node, _HEADERS))
+    return Row("A start with a header rule", "ms", ruled, "without", plain)
+
+
+def _plain_start(rig: Rig, baseline: Path) -> Row:
+    """Two templates that booted alike can differ by a third in their starts, so each side has several."""
+    plain, before = list[float](), list[float]()
+    for _ in rig.rounds(6):
+        with rig.node(network="tap") as ours, rig.node(baseline, network="tap") as theirs:
+            _time_starts(len(rig.rounds(12)), (plain, ours, None), (before, theirs, None))
+    return Row("A start without the proxy", "ms", plain, "the other version", before, at_most=1.1)
 
 
 def run(rig: Rig) -> list[Row]:
@@ -121,4 +150,5 @@ def run(rig: Rig) -> list[Row]:
         # This starts the node, whose proxy verifies the server like any other.
         with patch.dict(os.environ, SSL_CERT_FILE=str(trusted)):
             node.client.secrets.create("token", "a token")
-        return [*_transfers(rig, node, port, authority.certificate().decode()), *_starts(rig, node)]
+        rows = [*_transfers(rig, node, port, authority.certificate().decode()), _ruled_start(rig, node)]
+    return [*rows, _plain_start(rig, rig.baseline)] if rig.baseline else rows

@@ -1,4 +1,4 @@
-"""What a cluster's nodes save by taking blocks from each other, behind the slow link of the suite `lazy`."""
+"""What a cluster's nodes save by taking blocks from each other, behind a slow link to the store."""
 
 import tempfile
 from collections import defaultdict
@@ -13,12 +13,13 @@ from aenv_cli.bench.lazy import BYTES_PER_SECOND, COMMAND, LATENCY
 from aenv_cli.bench.members import member, member_settings
 from aenv_cli.bench.report import Row, timed
 from aenv_cli.bench.rig import Rig
-from aenv_cli.bench.slowstore import BUCKET, slow_store
+from aenv_cli.bench.slowstore import BUCKET, SlowStore, slow_store
 from aenv_cli.client import Client
 from aenv_cli.errors import AenvError, Busy
 
 NODES = 5
 _IMAGE = "python"
+_FAR_LATENCY, _FAR_BYTES_PER_SECOND = 0.05, 20e6 / 8
 
 
 @contextmanager
@@ -60,42 +61,51 @@ def _first_command(client: Client, image: str, tries: int = NODES) -> str:
     return str(sandbox.info.raw["nodeID"])
 
 
+def _at_once(rig: Rig, link: SlowStore, count: int, times: list[float]) -> float:
+    """Return the MB that the store has sent."""
+    with _cold_cluster(rig, count) as clients, ThreadPoolExecutor(count) as pool:
+        link.sent_bytes = 0
+        image = _share_image(clients)
+        with timed(times):
+            nodes = set(pool.map(_first_command, [clients[0]] * count, [image] * count))
+        if len(nodes) != count:
+            raise AenvError(f"{count} sandboxes started on {len(nodes)} nodes")
+        return link.sent_bytes / 1e6
+
+
+def _in_turn(rig: Rig, *times: list[float]) -> None:
+    with _cold_cluster(rig, NODES) as clients:
+        image = _share_image(clients)
+        for samples in times:
+            with timed(samples):
+                _first_command(clients[0], image)
+
+
 def run(rig: Rig) -> list[Row]:
     times: defaultdict[str, list[float]] = defaultdict(list)
-    served: defaultdict[int, list[float]] = defaultdict(list)
+    one, crowd = list[float](), list[float]()
     with tempfile.TemporaryDirectory(dir=rig.folder) as store:
         rig.say("Pushing Debian with Python")
         with rig.node() as node:
             node.client.push(node.client.pull("base").id, f"file://{store}/{_IMAGE}")
+        rig.say("Starting it in new clusters, behind 20 ms and 100 Mbit/s")
         with slow_store(Path(store), latency=LATENCY, bytes_per_second=BYTES_PER_SECOND) as link:
-
-            def at_once(count: int) -> None:
-                with _cold_cluster(rig, count) as clients, ThreadPoolExecutor(count) as pool:
-                    link.sent_bytes = 0
-                    image = _share_image(clients)
-                    with timed(times[f"{count} at once"]):
-                        nodes = set(pool.map(_first_command, [clients[0]] * count, [image] * count))
-                    served[count].append(link.sent_bytes / 1e6)
-                if len(nodes) != count:
-                    raise AenvError(f"{count} sandboxes started on {len(nodes)} nodes")
-
-            def in_turn() -> None:
-                with _cold_cluster(rig, NODES) as clients:
-                    image = _share_image(clients)
-                    for label in ("first", "second"):
-                        with timed(times[label]):
-                            _first_command(clients[0], image)
-
-            rig.say("Starting it in new clusters, behind 20 ms and 100 Mbit/s")
             for _ in rig.rounds(3):
-                at_once(1)
-                at_once(NODES)
-                in_turn()
-    first, second, alone = times["first"], times["second"], times["1 at once"]
+                one.append(_at_once(rig, link, 1, times["alone"]))
+                crowd.append(_at_once(rig, link, NODES, []))
+                _in_turn(rig, times["first"], times["second"])
+        rig.say("The same behind 50 ms and 20 Mbit/s")
+        with slow_store(Path(store), latency=_FAR_LATENCY, bytes_per_second=_FAR_BYTES_PER_SECOND):
+            for _ in rig.rounds(3):
+                _in_turn(rig, times["far first"], times["far second"])
+
+    def sooner(measure: str, second: str, first: str) -> Row:
+        return Row(measure, "ms", times[second], "on the first", times[first], "faster", at_least=3)
+
+    first, alone = times["first"], times["alone"]
     return [
-        Row(
-            f"From the store, {NODES} nodes at once", "MB", served[NODES], "one node", served[1], at_most=1.5
-        ),
-        Row("First Python on the second node", "ms", second, "on the first", first, "faster", at_least=3),
+        Row(f"From the store, {NODES} nodes at once", "MB", crowd, "one node", one, at_most=1.5),
+        sooner("First Python on the second node", "second", "first"),
+        sooner("The same behind a slower store", "far second", "far first"),
         Row("First Python on the first node", "ms", first, "a node without peers", alone, at_most=1.2),
     ]

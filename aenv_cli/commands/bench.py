@@ -18,7 +18,9 @@ def bench(
     baseline: Annotated[
         str,
         Option(
-            "--baseline", metavar="PROGRAM", help="Another installed aenv, for `control` to compare with."
+            "--baseline",
+            metavar="PROGRAM",
+            help="Another installed aenv, for `control` and `egress` to compare with.",
         ),
     ] = "",
 ) -> None:
