@@ -99,9 +99,9 @@ def test_python_node_and_git_trust_the_proxy(node, sandbox):
 
 @pytest.mark.long
 def test_the_proxy_outlives_the_node_and_the_node_replaces_the_proxy(world, node, sandbox):
-    # The name server is the node's own.
-    script = f"curl -sS https://api.test/hold --next -sS --resolve api.test:443:{WEB} https://api.test/alone"
-    sandbox.spawn(f"{script} >/tmp/out")
+    # The second call opens its connection while there is no node, and so no name server.
+    script = f"{CALL}/hold; {CALL}/alone --resolve api.test:443:{WEB}"
+    sandbox.spawn(f"({script}) >/tmp/out", detach=True)
     eventually(world.web.take)
     node.kill()
     world.web_host.run("curl", "--noproxy", "*", "-H", f"Authorization: Bearer {TOKEN}", f"{WEB}/release")

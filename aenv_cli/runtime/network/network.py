@@ -31,7 +31,7 @@ Mode = Literal["auto", "tap", "user", "none"]
 
 _USER_MODE = "QEMU's user-mode network, in which guests reach this host's services and private networks"
 _NEEDS_TAP = "run the node as root, with nftables installed and AENV_NETWORK=auto"
-_NO_NODE = gap("the node restarted, and meanwhile only the proxy's connections were recorded")
+_NO_NODE = gap("the node restarted: its last rows may be lost, and meanwhile only the proxy recorded")
 _USER_MODE_GAP = gap("the user-mode network records nothing")
 
 
