@@ -39,6 +39,7 @@ from aenv_cli.cluster.swarm import Relay, RosterFeed
 from aenv_cli.cluster.tenancy import EtcdProjectStore
 from aenv_cli.errors import AenvError, Conflict
 from aenv_cli.registry.manifest import Record
+from aenv_cli.runtime.backends import Backends
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.node import Node
 from aenv_cli.runtime.tasks import in_background
@@ -84,16 +85,14 @@ class Cluster:
         coordinator = EtcdCoordinator(lease.member, fence, admission, forks, shared, sync, index, removals)
         self.projects = EtcdProjectStore(etcd, lease, members, peers, sync)
         self._volumes = EtcdVolumes(core, config, etcd, lease, roots, index, members, peers)
-        secrets = EtcdSecretStore(etcd, config, roots.store)
-        self.node = Node(
-            core,
-            coordinator,
-            volume_directory=self._volumes,
-            project_store=self.projects,
-            secret_store=secrets,
-            network_directory=self.networks,
-            place_copies=self.copies.place,
+        backends = Backends(
+            projects=self.projects,
+            secrets=EtcdSecretStore(etcd, config, roots.store),
+            volumes=self._volumes,
+            networks=self.networks,
+            place_network_copies=self.copies.place,
         )
+        self.node = Node(core, coordinator, backends)
 
         self.migrations = Migrations(
             core, self.node, fence, lease, members, index, roots, shared, sync, placement, peers

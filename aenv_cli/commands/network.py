@@ -55,10 +55,7 @@ def _row(network: Network) -> list[object]:
 
 
 def ls(
-    label: Annotated[
-        list[str] | None,
-        Option("--label", "-l", metavar="KEY[=VALUE]", help="Only networks with this label."),
-    ] = None,
+    label: Annotated[list[str] | None, options.label_filter_option("networks")] = None,
     quiet: options.Quiet = False,
     output: options.Output = None,
 ) -> None:

@@ -15,6 +15,10 @@ from aenv_cli.errors import InvalidInput
 from aenv_cli.files import read_text
 
 
+def label_filter_option(things: str) -> object:
+    return Option("--label", "-l", metavar="KEY[=VALUE]", help=f"Only {things} with this label.")
+
+
 def mebibytes(text: str | int) -> int:
     match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *(?:([mgt])(?:i?b)?)?", str(text).strip().lower(), re.ASCII)
     if not match:
@@ -52,9 +56,7 @@ EnvFile = Annotated[
     list[Path] | None, Option("--env-file", metavar="FILE", help="Read variables from lines of KEY=VALUE.")
 ]
 Labels = Annotated[list[str] | None, Option("--label", "-l", metavar="KEY=VALUE", help="Attach a label.")]
-LabelFilter = Annotated[
-    list[str] | None, Option("--label", "-l", metavar="KEY[=VALUE]", help="Only sandboxes with this label.")
-]
+LabelFilter = Annotated[list[str] | None, label_filter_option("sandboxes")]
 Interactive = Annotated[bool, Option("--interactive", "-i", help="Pass standard input on.")]
 Tty = Annotated[bool, Option("--tty", "-t", help="Give the command a terminal.")]
 MaxOutput = Annotated[

@@ -97,10 +97,7 @@ def ls(
     sandbox: Annotated[
         str, Option("--sandbox-id", "--sandbox", metavar="SANDBOX", help="Only those taken of this sandbox.")
     ] = "",
-    label: Annotated[
-        list[str] | None,
-        Option("--label", "-l", metavar="KEY[=VALUE]", help="Only snapshots with this label."),
-    ] = None,
+    label: Annotated[list[str] | None, options.label_filter_option("snapshots")] = None,
     quiet: options.Quiet = False,
     output: options.Output = None,
 ) -> None:

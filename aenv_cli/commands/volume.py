@@ -37,9 +37,7 @@ Size = Annotated[
     ),
 ]
 Eager = Annotated[bool, Option("--eager", help="Download it now, and read nothing on demand.")]
-Filter = Annotated[
-    list[str] | None, Option("--label", "-l", metavar="KEY[=VALUE]", help="Only volumes with this label.")
-]
+Filter = Annotated[list[str] | None, options.label_filter_option("volumes")]
 
 
 def create(

@@ -23,6 +23,9 @@ Ranges = tuple[tuple[NonNegativeInt, NonNegativeInt], ...]
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
 
+    def but(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
+
 
 class LayerChain(Record):
     """A virtual disk or a guest's RAM: a chain of layers, lowest first."""

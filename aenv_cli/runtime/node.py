@@ -8,6 +8,7 @@ from typing import Self
 
 from aenv_cli.architectures import default_architecture
 from aenv_cli.config import Home, Settings
+from aenv_cli.runtime.backends import Backends
 from aenv_cli.runtime.build import Builds, Supplies, Uploads
 from aenv_cli.runtime.build.tags import Tags
 from aenv_cli.runtime.commands import Commands
@@ -33,17 +34,7 @@ from aenv_cli.runtime.maintenance.expiry import SnapshotExpiry
 from aenv_cli.runtime.maintenance.fsck import Fsck
 from aenv_cli.runtime.maintenance.upgrade import leave_overwritten_storage
 from aenv_cli.runtime.maintenance.usage import DiskUsage
-from aenv_cli.runtime.private_networks import (
-    CatalogDirectory,
-    Copies,
-    Groups,
-    NetworkCaptures,
-    NetworkDirectory,
-    Networks,
-    PlaceCopies,
-    Upkeep,
-    place_here,
-)
+from aenv_cli.runtime.private_networks import Copies, Groups, NetworkCaptures, Networks, Upkeep
 from aenv_cli.runtime.records import new_id
 from aenv_cli.runtime.sandbox.connections import PortConnections
 from aenv_cli.runtime.sandbox.diffs import Diffs
@@ -59,38 +50,19 @@ from aenv_cli.runtime.sandbox.service import Sandboxes
 from aenv_cli.runtime.sandbox.shutdown import Shutdown
 from aenv_cli.runtime.sandbox.starting import Starter
 from aenv_cli.runtime.sandbox.timeouts import Timeouts
-from aenv_cli.runtime.secrets import CatalogSecretStore, Secrets, SecretStore
+from aenv_cli.runtime.secrets import Secrets
 from aenv_cli.runtime.snapshot.compaction import Compactor
 from aenv_cli.runtime.snapshot.pushes import Pushes
 from aenv_cli.runtime.templates import Shape, Templates
-from aenv_cli.runtime.tenancy import CatalogStore, DiskQuota, Projects, ProjectStore, RunningQuota
-from aenv_cli.runtime.volumes import (
-    Attachments,
-    Claims,
-    ContainerVolumes,
-    Contents,
-    CopyExpiry,
-    Directory,
-    LocalDirectory,
-    Volumes,
-)
+from aenv_cli.runtime.tenancy import DiskQuota, Projects, RunningQuota
+from aenv_cli.runtime.volumes import Attachments, Claims, ContainerVolumes, Contents, CopyExpiry, Volumes
 from aenv_cli.runtime.volumes.usage import volume_layers
 
 log = logging.getLogger(__name__)
 
 
 class Node:
-    def __init__(
-        self,
-        core: Core,
-        coordinator: Coordinator,
-        volume_directory: Directory | None = None,
-        *,
-        project_store: ProjectStore | None = None,
-        secret_store: SecretStore | None = None,
-        network_directory: NetworkDirectory | None = None,
-        place_copies: PlaceCopies = place_here,
-    ) -> None:
+    def __init__(self, core: Core, coordinator: Coordinator, backends: Backends | None = None) -> None:
         self.home = core.home
         self.settings = core.settings
         self.id = core.node_id
@@ -99,9 +71,9 @@ class Node:
         self._hands_over = False
 
         catalog, records, running, supervisor = core.catalog, core.records, core.running, core.supervisor
-        project_store = project_store or CatalogStore(catalog)
-        self.projects, self.running_quota = Projects(project_store), RunningQuota(project_store)
-        self.secrets = Secrets(secret_store or CatalogSecretStore(catalog, core.home.root / "secret_key"))
+        backends = backends or Backends.local(core)
+        self.projects, self.running_quota = Projects(backends.projects), RunningQuota(backends.projects)
+        self.secrets = Secrets(backends.secrets)
         self.egress, self.egress_log = Egress(self.secrets, running, supervisor.services), core.egress_log
         self.snapshots = snapshots = core.snapshots
         self.transfers = transfers = core.transfers
@@ -125,14 +97,13 @@ class Node:
             catalog, core.layers, core.durability, running, transfers.remotes, skips_stored=not in_cluster
         )
         self.pushes = Pushes(core.settings, compactor, transfers)
-        volume_directory = volume_directory or LocalDirectory(core)
-        contents = Contents(core, volume_directory, compactor, in_cluster=in_cluster)
-        claims = Claims(core, volume_directory, contents, saver.end_machine)
-        self.volumes = Volumes(core, volume_directory, contents, claims, self.pushes)
+        contents = Contents(core, backends.volumes, compactor, in_cluster=in_cluster)
+        claims = Claims(core, backends.volumes, contents, saver.end_machine)
+        self.volumes = Volumes(core, backends.volumes, contents, claims, self.pushes)
         self.container_volumes = ContainerVolumes(self.volumes)
         remover = Remover(records, supervisor, claims.release, self.container_volumes.follow_removal)
         stopper = Stopper(records, running, supervisor, core.activity, saver, remover)
-        attachments = Attachments(core, volume_directory, contents, claims, self.volumes, self.templates)
+        attachments = Attachments(core, backends.volumes, contents, claims, self.volumes, self.templates)
         starter = Starter(
             records,
             snapshots,
@@ -204,11 +175,10 @@ class Node:
             self.images, snapshots, core.layers, transfers, self.templates, self.builds, self.sandboxes, Shape
         )
 
-        network_directory = network_directory or CatalogDirectory(core)
-        self.networks = Networks(core, self.sandboxes, network_directory)
+        self.networks = Networks(core, self.sandboxes, backends.networks)
         self.network_groups = Groups(core, saver)
         self.network_copies = Copies(
-            core, self.sandboxes, remover, self.running_quota, network_directory, coordinator.member_id
+            core, self.sandboxes, remover, self.running_quota, backends.networks, coordinator.member_id
         )
         self.network_captures = NetworkCaptures(
             core,
@@ -217,16 +187,16 @@ class Node:
             self.networks,
             self.network_groups,
             self.network_copies,
-            place_copies,
+            backends.place_network_copies,
         )
         # A cluster would take a template's eviction for its removal.
         eviction = Eviction(core, compactor, self.templates, self.projects, evicts_templates=not in_cluster)
         self.disk_usage = DiskUsage(core, compactor, eviction, self.volumes)
         self.disk_quota = DiskQuota(
-            project_store,
+            backends.projects,
             catalog,
             core.layers,
-            partial(volume_layers, volume_directory, contents),
+            partial(volume_layers, backends.volumes, contents),
             [uploads.disk_use, self.volumes.folders.disk_use],
         )
         self.block_traffic = partial(block_traffic, core.supervisor)

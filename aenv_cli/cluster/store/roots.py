@@ -19,7 +19,7 @@ from aenv_cli.registry.objects import open_store
 from aenv_cli.registry.stores import layout, pull_snapshot
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.records import Snapshot
-from aenv_cli.runtime.snapshot.transfers import NODE_ACCESS
+from aenv_cli.runtime.snapshot.transfers import NODE_ACCESS, PrefetchMode
 from aenv_cli.runtime.tasks import in_thread, step
 
 _TRANSFERS = 4
@@ -68,11 +68,10 @@ class Roots:
             size=snapshot.size,
         )
 
-    async def push(self, snapshot: Snapshot, root: str, *, with_prefetch: bool = False) -> None:
+    async def push(self, snapshot: Snapshot, root: str, *, prefetch: PrefetchMode = "keep") -> None:
         url = f"{self._config.store}/{root}"
-        holder = self._core.node_id
         await self._core.transfers.push(
-            snapshot, url, NODE_ACCESS, with_prefetch=with_prefetch, holder=holder
+            snapshot, url, NODE_ACCESS, prefetch=prefetch, holder=self._core.node_id
         )
 
     async def hold(self, snapshot_id: str) -> Stored:
@@ -106,10 +105,9 @@ class Roots:
         stored = self._stored(snapshot, SHARED)
         with self._core.snapshots.pinning(snapshot.id):
             # Only a template is worth recording what its start reads, but any may bring such a list along.
-            frozen = snapshot.manifest.frozen
-            needs_recording = frozen is not None and not frozen.prefetch
-            with_prefetch = snapshot.kind == "template" or not needs_recording
-            await self.push(snapshot, stored.root, with_prefetch=with_prefetch)
+            await self.push(
+                snapshot, stored.root, prefetch="record" if snapshot.kind == "template" else "keep"
+            )
         cache_key = self._core.catalog.snapshots.cache_key(snapshot.id)
         return stored.model_copy(
             update={"kind": snapshot.kind, "source": snapshot.source, "cache_key": cache_key}

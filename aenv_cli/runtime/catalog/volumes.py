@@ -5,18 +5,15 @@ from datetime import datetime
 from typing import Literal
 
 from aenv_cli.registry.manifest import Record
-from aenv_cli.runtime.projects import qualified, shown
+from aenv_cli.runtime.records import NamedRecord
 
 # A block volume is a disk of its own. A folder is one on the host, which its sandboxes share live.
 VolumeKind = Literal["block", "folder"]
 VolumeMode = Literal["exclusive", "ro"]
 
 
-class Volume(Record):
+class Volume(NamedRecord):
     version: Literal[1] = 1
-    id: str
-    name: str
-    project: str = ""
     kind: VolumeKind
     created_at: datetime
     labels: dict[str, str] = {}
@@ -42,18 +39,6 @@ class Volume(Record):
     # The sandbox for whose fork or start the node made this copy, and when its last sandbox went.
     made_for: str = ""
     unused_since: datetime | None = None
-
-    @property
-    def key(self) -> str:
-        return qualified(self.name, self.project)
-
-    @property
-    def label(self) -> str:
-        """Its name as the caller knows it."""
-        return shown(self.key)
-
-    def but(self, **changes: object) -> "Volume":
-        return self.model_copy(update=changes)
 
 
 class Claim(Record):

@@ -28,9 +28,6 @@ class Step(Record):
     # Why a sandbox that records has no snapshot of this step.
     snapshot_error: str = ""
 
-    def but(self, **changes: object) -> "Step":
-        return self.model_copy(update=changes)
-
 
 class Summary(Record):
     """What a sandbox was made of, which outlasts its record."""

@@ -134,7 +134,7 @@ class Eviction:
             return
         # A name is written once: replacing it could free blobs that are some layer's only copy.
         url = f"{self._settings.store.rstrip('/')}/paused-{sandbox_id}-{new_id()}"
-        await self._core.transfers.push(snapshot, url, NODE_ACCESS, with_prefetch=False)
+        await self._core.transfers.push(snapshot, url, NODE_ACCESS)
         with self._catalog.transaction():
             self._catalog.set_meta(_OFFLOADED + url, json.dumps(sorted(own)))
         await asyncio.to_thread(self._layers.empty_trash, self._layers.drop_local_files(own))

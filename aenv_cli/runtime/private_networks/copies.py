@@ -10,9 +10,9 @@ from contextlib import AsyncExitStack
 from aenv_cli.errors import AenvError
 from aenv_cli.runtime.core import Core
 from aenv_cli.runtime.private_networks.directory import NetworkDirectory
-from aenv_cli.runtime.private_networks.models import COMPOSE_PROJECT, Copy, PrivateNetwork
+from aenv_cli.runtime.private_networks.models import Copy, PrivateNetwork
 from aenv_cli.runtime.private_networks.service import check_network_name
-from aenv_cli.runtime.records import Sandbox, check_name, new_id, now
+from aenv_cli.runtime.records import COMPOSE_PROJECT, Sandbox, check_name, new_id, now
 from aenv_cli.runtime.sandbox.deadlines import deadline_in
 from aenv_cli.runtime.sandbox.removal import Remover
 from aenv_cli.runtime.sandbox.service import Sandboxes

@@ -5,17 +5,11 @@ from ipaddress import IPv4Address, IPv4Network
 from typing import Literal
 
 from aenv_cli.registry.manifest import Record
-from aenv_cli.runtime.projects import qualified, shown
-from aenv_cli.runtime.records import Sandbox
-
-COMPOSE_PROJECT = "com.docker.compose.project"
+from aenv_cli.runtime.records import NamedRecord, Sandbox
 
 
-class PrivateNetwork(Record):
+class PrivateNetwork(NamedRecord):
     version: Literal[1] = 1
-    id: str
-    name: str
-    project: str = ""
     created_at: datetime
     labels: dict[str, str] = {}
     # Whether it has no way out.
@@ -24,16 +18,6 @@ class PrivateNetwork(Record):
     subnet: IPv4Network = IPv4Network("10.89.0.0/24")
     # The ID of the network that it is a fork of, or of the snapshot that it was started from.
     copied_from: str = ""
-
-    @property
-    def key(self) -> str:
-        """Its name among those of all projects."""
-        return qualified(self.name, self.project)
-
-    @property
-    def label(self) -> str:
-        """Its name as the caller knows it."""
-        return shown(self.key)
 
     @property
     def gateway(self) -> IPv4Address:

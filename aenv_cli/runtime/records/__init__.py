@@ -1,5 +1,6 @@
 """What the catalog remembers of snapshots and sandboxes."""
 
+from aenv_cli.runtime.records.compose import COMPOSE_PROJECT, COMPOSE_REPLACES, without_compose_labels
 from aenv_cli.runtime.records.identifiers import (
     NAME_LIMIT,
     check_name,
@@ -21,6 +22,7 @@ from aenv_cli.runtime.records.main_process import (
     MainProcess,
     MainSpec,
 )
+from aenv_cli.runtime.records.named import NamedRecord
 from aenv_cli.runtime.records.options import Membership, Mount, PublishedPort, SandboxOptions
 from aenv_cli.runtime.records.sandbox import (
     COUNTED_STATES,
@@ -35,6 +37,8 @@ from aenv_cli.runtime.records.sandbox import (
 from aenv_cli.runtime.records.snapshot import Snapshot, SnapshotKind
 
 __all__ = [
+    "COMPOSE_PROJECT",
+    "COMPOSE_REPLACES",
     "COUNTED_STATES",
     "KILLED",
     "NAME_LIMIT",
@@ -50,6 +54,7 @@ __all__ = [
     "MainSpec",
     "Membership",
     "Mount",
+    "NamedRecord",
     "PublishedPort",
     "Sandbox",
     "SandboxOptions",
@@ -66,4 +71,5 @@ __all__ = [
     "new_token",
     "now",
     "shortened",
+    "without_compose_labels",
 ]

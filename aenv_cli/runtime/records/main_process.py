@@ -110,9 +110,6 @@ class MainProcess(Record):
     finished_at: datetime | None = None
     health: Health | None = None
 
-    def but(self, **changes: object) -> "MainProcess":
-        return self.model_copy(update=changes)
-
     @property
     def awaits_restart(self) -> bool:
         if self.status != "exited" or self.is_halted or 0 < self.spec.restart_limit <= self.restarts:

@@ -45,9 +45,6 @@ class Mount(Record):
         """Whether it is a folder of the host, which no snapshot holds."""
         return self.kind == "folder" or bool(self.host_path)
 
-    def but(self, **changes: object) -> "Mount":
-        return self.model_copy(update=changes)
-
 
 class Membership(Record):
     """A sandbox's place in a private network."""

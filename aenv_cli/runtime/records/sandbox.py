@@ -113,9 +113,6 @@ class Sandbox(Record):
         retention = self.options.paused_retention
         return self.end_at + timedelta(seconds=retention) if retention and self.end_at else None
 
-    def but(self, **changes: object) -> "Sandbox":
-        return self.model_copy(update=changes)
-
     def name_for_fork(self, child_id: str) -> str:
         """Containers are listed by name, so a named one's forks get names: web-SHORT_ID for web."""
         if not (self.main and self.options.name):

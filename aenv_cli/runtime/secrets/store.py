@@ -10,20 +10,16 @@ from typing import Literal, Protocol
 from aenv_cli.errors import CorruptData
 from aenv_cli.files import write_atomically
 from aenv_cli.registry.documents import parse
-from aenv_cli.registry.manifest import Record
 from aenv_cli.runtime.catalog import Catalog
-from aenv_cli.runtime.projects import qualified, shown
+from aenv_cli.runtime.records import NamedRecord
 from aenv_cli.runtime.tasks import step
 
 KEY_BYTES = 32
 _ROWS = "secret:"
 
 
-class Secret(Record):
+class Secret(NamedRecord):
     version: Literal[1] = 1
-    id: str
-    name: str
-    project: str = ""
     # How many values it has had. Only the last is kept.
     revision: int = 1
     sealed_value: str
@@ -32,14 +28,6 @@ class Secret(Record):
     metadata: dict[str, str] = {}
     created_at: datetime
     updated_at: datetime
-
-    @property
-    def key(self) -> str:
-        return qualified(self.name, self.project)
-
-    @property
-    def label(self) -> str:
-        return shown(self.key)
 
     @property
     def placeholder(self) -> str:

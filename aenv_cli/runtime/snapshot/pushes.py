@@ -7,7 +7,7 @@ from aenv_cli.registry.reference import is_snapshot_url, parse_snapshot
 from aenv_cli.registry.stores import PushResult
 from aenv_cli.runtime.records import Snapshot
 from aenv_cli.runtime.snapshot.compaction import Compactor
-from aenv_cli.runtime.snapshot.transfers import Transfers
+from aenv_cli.runtime.snapshot.transfers import PrefetchMode, Transfers
 
 
 class Pushes:
@@ -23,8 +23,8 @@ class Pushes:
         access: Access,
         progress: Progress,
         *,
-        with_prefetch: bool,
-        prefetch_cmd: str,
+        prefetch: PrefetchMode,
+        prefetch_cmd: str = "",
     ) -> PushResult:
         if is_snapshot_url(destination):
             parse_snapshot(destination, access)  # A mistake shows before the slow part.
@@ -34,7 +34,7 @@ class Pushes:
             destination,
             access,
             progress,
-            with_prefetch=with_prefetch,
+            prefetch=prefetch,
             prefetch_cmd=prefetch_cmd,
             grace_seconds=self._grace_seconds,
         )

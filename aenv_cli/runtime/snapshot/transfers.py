@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 from functools import partial
+from typing import Literal
 
 from aenv_cli.config import Home
 from aenv_cli.errors import AenvError, InvalidInput
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 
 # For the store that the node's own settings name, with the node's own environment.
 NODE_ACCESS = Access(local_paths=True)
+# What a push does about the list of what a start reads. Recording one, where it is missing, runs a clone.
+PrefetchMode = Literal["record", "keep", "drop"]
 
 
 def _with_prefetch(manifest: Manifest, hints: Prefetch | None) -> Manifest:
@@ -59,13 +62,13 @@ class Transfers:
         access: Access,
         progress: Progress = no_progress,
         *,
-        with_prefetch: bool = True,
+        prefetch: PrefetchMode = "keep",
         prefetch_cmd: str = "",
         grace_seconds: float = 0,
         holder: str = "",
     ) -> PushResult:
         """Send a snapshot to a store, or its disk to a registry, with a list of what its start reads."""
-        if prefetch_cmd and not with_prefetch:
+        if prefetch_cmd and prefetch != "record":
             raise InvalidInput(
                 "a push without prefetch takes no prefetch command", hint="leave one of them out"
             )
@@ -76,10 +79,12 @@ class Transfers:
             snapshot = await self.synced(snapshot)
         with self._snapshots.pinning(snapshot.id):
             manifest = self._snapshots.get(snapshot.id).manifest
-            if not with_prefetch:
+            if prefetch == "drop":
                 hints = Prefetch()
             elif to_store and manifest.frozen:
-                hints = await self._restore_reads(manifest, prefetch_cmd, progress)
+                hints = manifest.frozen.prefetch or Prefetch()
+                if prefetch == "record":
+                    hints = await self._restore_reads(manifest, prefetch_cmd, progress)
             elif prefetch_cmd:
                 hints = await self._record(
                     manifest.model_copy(update={"frozen": None}), prefetch_cmd, progress

@@ -59,9 +59,6 @@ class Directory(Record):
     def read(cls, text: bytes) -> "Directory":
         return parse(cls, text, "the list of projects", hint="restore it from a backup")
 
-    def but(self, **changes: object) -> "Directory":
-        return self.model_copy(update=changes)
-
     def caller(self, project: str, digest: str = "") -> Caller:
         given = self.projects[project].grants
         return Caller(project, frozenset(one for one in GRANTS if one in given), self.shared, digest)

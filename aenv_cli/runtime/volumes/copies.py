@@ -5,10 +5,7 @@ import re
 
 from aenv_cli.registry.manifest import Drive, HeldVolume
 from aenv_cli.runtime.catalog.volumes import Volume
-from aenv_cli.runtime.records import NAME_LIMIT, Sandbox, new_id, now
-
-_COMPOSE = "com.docker.compose."
-_COMPOSE_PROJECT = f"{_COMPOSE}project"
+from aenv_cli.runtime.records import COMPOSE_PROJECT, NAME_LIMIT, Sandbox, new_id, now, without_compose_labels
 
 
 def copy_id(sandbox: Sandbox, volume_id: str, held: HeldVolume | None) -> str:
@@ -32,7 +29,7 @@ def copies_of(drive: Drive, sandbox: Sandbox, volume_id: str) -> list[Volume]:
         project=sandbox.project,
         kind="block",
         created_at=now(),
-        labels={key: value for key, value in held.labels.items() if not key.startswith(_COMPOSE)},
+        labels=without_compose_labels(held.labels),
         mode=held.mode,
         size_mb=held.size_mb,
         source=drive.name,
@@ -41,8 +38,8 @@ def copies_of(drive: Drive, sandbox: Sandbox, volume_id: str) -> list[Volume]:
         made_for=sandbox.id,
     )
     # In the copy of a Compose project, it is that project's volume, and goes with its `down -v`.
-    old, new = held.labels.get(_COMPOSE_PROJECT), sandbox.options.metadata.get(_COMPOSE_PROJECT)
+    old, new = held.labels.get(COMPOSE_PROJECT), sandbox.options.metadata.get(COMPOSE_PROJECT)
     if not (old and new and old != new):
         return [plain]
     name = f"{new}_{drive.name.removeprefix(f'{old}_')}"
-    return [plain.but(name=name, labels=held.labels | {_COMPOSE_PROJECT: new}), plain]
+    return [plain.but(name=name, labels=held.labels | {COMPOSE_PROJECT: new}), plain]

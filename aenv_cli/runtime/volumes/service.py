@@ -182,9 +182,7 @@ class Volumes:
         volume = await self._claims.saved(await self._block(reference))
         async with self._contents.of(volume) as content:
             named = content.model_copy(update={"names": (f"volume {volume.label}",)})
-            return await self._pushes.push(
-                named, destination, access, progress, with_prefetch=False, prefetch_cmd=""
-            )
+            return await self._pushes.push(named, destination, access, progress, prefetch="drop")
 
     async def keep(self, reference: str) -> Volume:
         """Find a volume, and make it last if it is a copy that would expire."""

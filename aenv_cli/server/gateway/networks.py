@@ -9,8 +9,8 @@ from aenv_cli.cluster import Cluster
 from aenv_cli.cluster.schema import Member
 from aenv_cli.errors import NotFound
 from aenv_cli.runtime.private_networks import PrivateNetwork
-from aenv_cli.runtime.private_networks.models import COMPOSE_PROJECT
 from aenv_cli.runtime.projects import qualified
+from aenv_cli.runtime.records import COMPOSE_PROJECT
 from aenv_cli.server.docker.containers.request import Create
 from aenv_cli.server.docker.networks import Connection
 from aenv_cli.server.native.networks import JoinBody

@@ -25,11 +25,12 @@ from aenv_cli.server.native.routing import (
     Reference,
     SandboxId,
     describe,
+    describe_saved,
     find_snapshot,
     native_router,
 )
 from aenv_cli.server.native.streams import jsonable, with_progress
-from aenv_cli.server.views import SnapshotInfo, Text, Wire, info_of
+from aenv_cli.server.views import SnapshotInfo, Text, Wire
 
 router = native_router()
 _WITH_MEMBERS = Dispatch(About.NETWORK, by=("network",), uses_snapshots=True)
@@ -180,9 +181,7 @@ async def snapshot(network: Reference, body: SnapshotNetwork, node: NodeDep) -> 
     saved = await node.network_captures.snapshot(
         network, name=body.name, labels=body.labels, expires_in=body.expires_in
     )
-    if body.sync:
-        await node.snapshots.flush()
-    return info_of(node.snapshots.get(saved.id))
+    return await describe_saved(node, saved, sync=body.sync)
 
 
 @router.post("/network/fork")

@@ -16,7 +16,16 @@ from aenv_cli.server.context import NodeDep, Router, api_router
 from aenv_cli.server.dispatch import (
     Dispatch,
 )
-from aenv_cli.server.views import Detail, Listed, Text, Wire, detail_fields, listed_fields
+from aenv_cli.server.views import (
+    Detail,
+    Listed,
+    SnapshotInfo,
+    Text,
+    Wire,
+    detail_fields,
+    info_of,
+    listed_fields,
+)
 
 NATIVE = "/aenv/v1"
 
@@ -159,3 +168,10 @@ def describe(node: Node, sandbox: Sandbox) -> Described:
         sandbox = sandbox.but(warnings=(*sandbox.warnings, *taken))
     last = node.snapshots.get(sandbox.snapshot_id) if sandbox.state == "paused" else None
     return Described.model_validate(detail_fields(sandbox, last, node.settings.domain) | _our_fields(sandbox))
+
+
+async def describe_saved(node: Node, saved: Snapshot, *, sync: bool) -> SnapshotInfo:
+    """Answer a request for a snapshot. With `sync`, that waits until it would survive a power cut."""
+    if sync:
+        await node.snapshots.flush()
+    return info_of(node.snapshots.get(saved.id))

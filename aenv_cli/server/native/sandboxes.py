@@ -38,6 +38,7 @@ from aenv_cli.server.native.routing import (
     Row,
     SandboxId,
     describe,
+    describe_saved,
     find_snapshot,
     native_router,
     row_of,
@@ -46,7 +47,7 @@ from aenv_cli.server.native.routing import (
 from aenv_cli.server.native.streams import jsonable, with_progress
 from aenv_cli.server.native.volumes import NewMount, checked_mounts
 from aenv_cli.server.rows import every_sandbox
-from aenv_cli.server.views import SnapshotInfo, Text, Variables, info_of
+from aenv_cli.server.views import SnapshotInfo, Text, Variables
 
 router = native_router()
 # A stop may take a while, and these need no machine to start.
@@ -304,9 +305,7 @@ async def snapshot(sandbox: SandboxId, body: NewSnapshot, node: NodeDep) -> Snap
     saved = await node.sandboxes.snapshot(
         sandbox, name=body.name, labels=body.labels, expires_in=body.expires_in
     )
-    if body.sync:
-        await node.snapshots.flush()
-    return info_of(node.snapshots.get(saved.id))
+    return await describe_saved(node, saved, sync=body.sync)
 
 
 @router.post("/sandbox/rollback")

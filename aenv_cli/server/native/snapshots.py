@@ -78,7 +78,7 @@ async def push(snapshot: Reference, body: Push, node: NodeDep, request: Request)
             body.destination,
             access,
             progress,
-            with_prefetch=body.prefetch,
+            prefetch="record" if body.prefetch else "drop",
             prefetch_cmd=body.prefetch_cmd,
         )
         return {to_camel(key): value for key, value in asdict(result).items()}

@@ -10,8 +10,7 @@ from fastapi import Request
 
 from aenv_cli.errors import AenvError, Conflict, InvalidInput
 from aenv_cli.runtime.node import Node
-from aenv_cli.runtime.private_networks.models import COMPOSE_PROJECT
-from aenv_cli.runtime.records import Mount, Sandbox
+from aenv_cli.runtime.records import COMPOSE_PROJECT, COMPOSE_REPLACES, Mount, Sandbox
 from aenv_cli.runtime.volumes import Volume, VolumeRecipe
 from aenv_cli.server.docker.containers import options
 from aenv_cli.server.docker.containers.lookup import find_container
@@ -20,8 +19,6 @@ from aenv_cli.server.docker.containers.request import Create, Driver, MountSpec
 from aenv_cli.server.host_paths import check_host_path
 
 ANONYMOUS = "com.docker.volume.anonymous"
-# Compose puts it on a container that takes the place of another.
-_REPLACES = "com.docker.compose.replace"
 _DRIVER_HINT = "the options are kind=block|folder and size-mb=N; for a folder of the host, use a bind mount"
 
 
@@ -80,7 +77,9 @@ async def mounting(
                 _bind(request, spec) if spec.type == "bind" else await _volume(node, spec, is_composed)
             )
             made += [] if spec.source else [mounts[-1]]
-        async with node.container_volumes.sharing([] if _REPLACES in body.labels else mounts) as shared:
+        async with node.container_volumes.sharing(
+            [] if COMPOSE_REPLACES in body.labels else mounts
+        ) as shared:
             yield Mounted(tuple(mounts), tmpfs, [*map(_now_shared, shared)])
     except BaseException:
         for mount in made:

@@ -6,11 +6,9 @@ from pydantic import JsonValue
 
 from aenv_cli.registry.documents import parse
 from aenv_cli.registry.manifest import Record
-from aenv_cli.runtime.records import MainProcess, Sandbox
+from aenv_cli.runtime.records import MainProcess, Sandbox, without_compose_labels
 
 _KEY = "docker"
-# By these Compose would take a fork for the service's own container, and run the service's commands in it.
-_COMPOSE_LABELS = "com.docker.compose."
 
 
 class Stored(Record):
@@ -42,9 +40,10 @@ def main_of(container: Sandbox) -> MainProcess:
 
 def labels_of(container: Sandbox) -> dict[str, str]:
     labels = container.options.metadata
+    # Compose would take a fork for the service's own container, and run the service's commands in it.
     # A copy of a whole network is a project of its own.
     if container.forked_from and not container.options.networks:
-        return {name: value for name, value in labels.items() if not name.startswith(_COMPOSE_LABELS)}
+        return without_compose_labels(labels)
     return labels
 
 
