@@ -54,7 +54,8 @@ def rotating(urls: list[str]) -> Iterator[str]:
 
 
 @contextmanager
-def _cluster_as_server(root: Path, env=None) -> Iterator[sdks.LiveServer]:
+def _cluster_as_server(root: Path, env=None, *, template: str = "") -> Iterator[sdks.LiveServer]:
+    """The cluster makes a built-in template at its first use."""
     served = Served(os.environ["CLUSTER_URL"], API_KEY, None)
     os.environ.update(served.e2b_env)
     options = {"base_url": served.url, "timeout": 280, "trust_env": False}

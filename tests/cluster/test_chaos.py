@@ -52,13 +52,21 @@ def test_the_check_finds_what_it_looks_for():
 
 
 def work(cluster, sandbox_id: str, seed: int, done: threading.Event) -> list[Seen]:
-    chance, history = random.Random(seed), []
+    chance, history, crashes = random.Random(seed), [], []
+
+    def last_return(info) -> str:
+        return info.raw.get("recovery", "") + "".join(crashes)
 
     def add_one(sandbox) -> int:
+        # A host that is back before the failover keeps its sandboxes, and leaves their return to the user.
+        if (info := sandbox.refresh()).state == "crashed":
+            assert info.raw["cause"] == "storage_died", info.crash_reason
+            crashes.append(" and after a crash")
+            info = sandbox.resume()
         # If it went back between the two looks, the number may lie on either side of that.
-        before = sandbox.refresh().raw.get("recovery", "")
+        before = last_return(info)
         number = int(sandbox.exec(["sh", "-c", ADD_ONE], check=True).text)
-        if sandbox.refresh().raw.get("recovery", "") != before:
+        if last_return(sandbox.refresh()) != before:
             raise AenvError("it went back meanwhile")
         history.append(Seen("added", number, before))
         return number
@@ -67,8 +75,8 @@ def work(cluster, sandbox_id: str, seed: int, done: threading.Event) -> list[See
         sandbox = chance.choice(cluster.hosts).remote.sandbox(sandbox_id)
         with suppress(AenvError):
             number = add_one(sandbox)
-            if chance.random() < 0.4 and (paused := sandbox.pause(sync=True).raw).get("durable"):
-                history.append(Seen("durable", number, paused.get("recovery", "")))
+            if chance.random() < 0.4 and (paused := sandbox.pause(sync=True)).raw.get("durable"):
+                history.append(Seen("durable", number, last_return(paused)))
     patiently(lambda: add_one(cluster.hosts[0].remote.sandbox(sandbox_id)))
     return history
 

@@ -55,6 +55,30 @@ def test_a_dead_nodes_sandboxes_come_back_or_are_reported_lost(cluster):
     assert witness.remote.start(kept, cold=True).exec(["cat", "/note"]).text == "later\n"
 
 
+@pytest.mark.long
+def test_a_host_that_is_back_before_the_failover_keeps_its_crashed_sandboxes(cluster):
+    rebooted, witness = cluster.hosts[:2]
+    (sandbox,) = map(witness.remote.sandbox, start_on(cluster, rebooted, 1))
+    count = count_of(sandbox)
+    assert sandbox.pause(sync=True).raw["durable"]
+    sandbox.resume()
+    sandbox.exec(["sh", "-c", "echo later >/note; sync"])
+
+    for other in cluster.others(rebooted):  # So none takes over, however long the start takes.
+        other.process.send_signal(signal.SIGSTOP)
+    rebooted.kill_host()
+    rebooted.heal()
+    eventually(rebooted.is_ready, 180)
+    cluster.heal()
+
+    assert patiently(sandbox.refresh).state == "crashed"
+    newer_disk = patiently(lambda: witness.remote.start(sandbox.id, cold=True))
+    assert newer_disk.exec(["cat", "/note"]).text == "later\n"
+    sandbox.resume()
+    assert_counts_on(sandbox, count)
+    assert cluster.owner(sandbox.id) is rebooted
+
+
 def test_a_drain_loses_nothing(cluster):
     drained, witness = cluster.hosts[:2]
     running, paused = map(witness.remote.sandbox, start_on(cluster, drained, 2))
