@@ -68,12 +68,13 @@ def command_of(verb: Verb) -> TyperCommand:
 def _skip_needless_conversion(parameter: TyperArgument | TyperOption, hint: object) -> None:
     """typer converts values with pydantic, whose import would be a third of a command's time."""
     convert = parameter.process_value
-    is_text = hint in (str, list[str], list[str] | None)
 
     def process(context: Any, value: Any) -> Any:
         if parameter.value_is_missing(value):
             return convert(context, value) if parameter.required else None
-        if is_text or (value is parameter.default and type(value) in (int, float)):
+        if hint in (list[str], list[str] | None):
+            return list(value)  # The parser gives an argument's words as a tuple.
+        if hint is str or (value is parameter.default and type(value) in (int, float)):
             return value
         return convert(context, value)
 
