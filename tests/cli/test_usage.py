@@ -86,6 +86,15 @@ def test_the_guests_command_keeps_its_own_options(typed, parsed):
 
 
 @pytest.mark.parametrize(
+    ("typed", "name", "value"),
+    [("bench all", "suites", ["all"]), ("bench", "suites", None), ("ls -l a -l b=1", "label", ["a", "b=1"])],
+)
+def test_a_command_gets_the_lists_that_it_declares(typed, name, value):
+    verb, *words = typed.split()
+    assert command_of(SPELLINGS[verb]).make_context(verb, words).params[name] == value
+
+
+@pytest.mark.parametrize(
     ("text", "port"),
     [
         ("80", (80, 0, "127.0.0.1")),
