@@ -59,6 +59,9 @@ int scripts_send(const struct scripts *scripts, int input, enum line line)
         end = stpcpy(end, " && >/dev/null");
     } else if (line == LINE_REPORT) {
         end += sprintf(end, "aenv_status=$?; \\unset -f %s; ", builtin);
+        /* If bash's last builtin before a trapped signal was `wait`, the next one ends at once with it. */
+        if (scripts->bash && scripts->signalled)
+            end = stpcpy(end, "\\builtin wait $$ && >/dev/null; ");
         /* A shell that `ulimit -n` has left too few descriptors for a step must not report. */
         end += sprintf(end, "\\%s . /dev/null </dev/null >&0 2>&0 && ", builtin);
         end += sprintf(end, "\\%s echo \"$aenv_status\" >|%s/status; ", builtin, folder);

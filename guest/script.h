@@ -15,6 +15,7 @@ struct scripts {
     uid_t owner;
     int last_status; /* What the next step finds in `$?`. */
     bool merged;     /* Whether its standard error goes into its standard output. */
+    bool signalled;  /* Whether the shell has got INTERRUPT_SIGNAL during the step. */
 };
 
 /* Each of them fits in a pipe of one page. */

@@ -161,6 +161,7 @@ static int prepare_current(struct shell *shell, bool needs_setup)
     while (text[1])
         text++;
     shell->scripts.merged = shell->current->merged;
+    shell->scripts.signalled = false;
     int error = scripts_write_step(&shell->scripts, *text);
     if (!error)
         error = open_output(shell, STREAM_STDOUT, STDOUT_FILENO);
@@ -236,6 +237,7 @@ static void interrupt(struct shell *shell)
     if (shell->sent != LINE_SETUP) { /* Until then it may have no trap. */
         kill(shell->pid, SIGINT);
         kill(shell->pid, INTERRUPT_SIGNAL);
+        shell->scripts.signalled = true;
         shell->sent = LINE_RUN; /* A whole report after the signals shows that none is pending. */
     }
     kill(shell->pid, SIGCONT);

@@ -115,6 +115,7 @@ def test_redefined_builtins_do_not_reach_the_agent(shell):
     [
         "setsid sleep 901 & (sleep 902 &); sleep 903 | cat",
         "trap '' INT; spin() { while :; do :; done; }; spin",
+        "true & wait $!; word=$(sleep 907)",
         pytest.param('echo "$(sleep 904)" >/tmp/after', marks=pytest.mark.long),
         pytest.param("sleep 905 & wait", marks=pytest.mark.long),
         pytest.param("mkfifo /tmp/fifo; read line </tmp/fifo", marks=pytest.mark.long),
