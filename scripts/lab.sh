@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Run a command, by default the test suite, on an emulated host that has a working KVM and ublk.
-# It is for machines that have neither. See "The lab" in docs/testing.md.
+# It is for machines that have neither. See "The lab" in CONTRIBUTING.md.
 set -euo pipefail
 
 usage() {
