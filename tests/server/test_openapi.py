@@ -61,6 +61,19 @@ def running_sandbox(server) -> str:
     return kept or server.create()["sandboxID"]
 
 
+def read_a_sandbox(server, operations) -> None:
+    """A few generated requests seldom succeed, so each route that only needs a sandbox gets a valid one."""
+    sandbox_id, read = running_sandbox(server), []
+    for operation in operations:
+        required = [one.name for one in operation.iter_parameters() if one.is_required]
+        if operation.method.upper() == "GET" and required == ["sandbox"]:
+            make_cheap(case := operation.Case(query={"sandbox": sandbox_id}))
+            response = case.call(base_url=server.url, headers={"X-API-Key": server.served.api_key})
+            case.validate_response(response, checks=CHECKS)
+            read += [operation.path] if response.status_code == 200 else []
+    assert {"/aenv/v1/sandbox/processes", "/aenv/v1/sandbox/sessions"} <= set(read)
+
+
 def fuzz(server, operation, examples: int) -> None:
     sandbox_id = running_sandbox(server)
     for mode in schemathesis.GenerationMode:
@@ -97,6 +110,7 @@ def test_no_request_gets_a_server_error_or_an_undescribed_answer(tmp_path, examp
             schema = schemathesis.openapi.from_dict(server.api.get("/openapi.json").json())
             schema.validate()
             operations = [result.ok() for result in schema.get_all_operations()]
+            read_a_sandbox(server, operations)
             failures = []
             for operation in operations:
                 try:

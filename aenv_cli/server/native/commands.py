@@ -201,7 +201,7 @@ async def attach(sandbox: SandboxId, body: Attach, request: Request) -> Response
     return Streamed(work)
 
 
-@router.get("/sandbox/processes")
+@router.get("/sandbox/processes", response_model=list[Json])
 async def list_processes(sandbox: SandboxId, node: NodeDep) -> Response:
     """List the commands that run, and those whose end nobody has read."""
     async with attended(node, sandbox) as guest:

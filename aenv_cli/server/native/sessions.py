@@ -11,7 +11,7 @@ from aenv_cli.server.native.routing import SandboxId, native_router
 router = native_router()
 
 
-@router.get("/sandbox/sessions")
+@router.get("/sandbox/sessions", response_model=list[dict[str, object]])
 async def list_sessions(sandbox: SandboxId, node: NodeDep) -> Response:
     async with attended(node, sandbox) as guest:
         shells = await guest.agent.shells.list()
