@@ -3,6 +3,7 @@
 import os
 import re
 import resource
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,7 +14,7 @@ import pytest
 from aenv_cli.errors import AenvError, Conflict, NoSpace
 from aenv_cli.overlaybd.source import file_errors
 from aenv_cli.runtime.storage import full
-from tests.faults.rig import disk_stamp, stamp, stamp_of
+from tests.faults.rig import PATIENCE, disk_stamp, stamp, stamp_of
 from tests.support.guests import count, eventually, start_counter
 
 
@@ -53,6 +54,21 @@ def test_layer_that_only_an_inherited_machine_needs_waits_for_its_adoption(rig, 
     time.sleep(0.5)
     rig.kill("node")
     sandbox.pause()
+    rig.assert_sound()
+    assert stamp_of(sandbox) == 1
+
+
+def test_layer_that_is_being_sealed_outlives_the_collection_after_a_takeover(rig):
+    sandbox, sealed = rig.start(), threading.Event()
+    stamp(sandbox, 1)
+    rig.kill("node")
+
+    def let_it_collect():
+        sealed.set()
+        time.sleep(1.5)  # The round that was held may be from before the takeover, so wait for the next too.
+
+    with rig.at("before-sync-catalog", lambda: sealed.wait(PATIENCE)), rig.at("after-seal", let_it_collect):
+        sandbox.pause()
     rig.assert_sound()
     assert stamp_of(sandbox) == 1
 

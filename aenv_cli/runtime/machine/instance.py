@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from enum import StrEnum
 
@@ -324,6 +324,10 @@ class Instance:
                 log.warning(
                     "%s has not flushed its volumes: %s", self.hostname, str(error) or "it is too slow"
                 )
+
+    def hold_disks(self, layers_by_disk: Mapping[str, Iterable[str]]) -> None:
+        for name in self._resources.disk_names:
+            self._resources.lease.hold_all(layers_by_disk.get(name, ()))
 
     def _hold(self, *chains: LayerChain) -> None:
         for chain in chains:

@@ -16,7 +16,7 @@ from aenv_cli.runtime.sandbox.crashes import Crash, Crashes
 from aenv_cli.runtime.sandbox.records import SandboxRecords
 from aenv_cli.runtime.snapshot.durability import Durability
 from aenv_cli.runtime.snapshot.service import Snapshots
-from aenv_cli.runtime.storage import layers_of_disks
+from aenv_cli.runtime.storage import layers_by_disk, layers_of_disks
 from aenv_cli.runtime.vmm import VmProcess, end_machines
 
 log = logging.getLogger(__name__)
@@ -66,8 +66,16 @@ class Adoption:
             await host.extension.stop_all(but=alive)
         self.is_done = True
         self._crashes.release_orphans()
+        self._collect_leftovers()
+
+    def _collect_leftovers(self) -> None:
+        """A disk's top layer is among the suspects, and gets its file before the node hears of its seal."""
+        suspects = self._layers.ids()  # First, so that the disks' records name whatever was sealed by now.
+        in_use = layers_by_disk(self._layers.root)
+        for instance in self._running.values():
+            instance.hold_disks(in_use)
         self._lease.release(self._lease.held)
-        self._durability.consider(layers=self._layers.ids())
+        self._durability.consider(layers=suspects)
 
     async def _adopt(
         self, host: HostServices, sandbox: Sandbox, attached: Collection[str]

@@ -106,13 +106,17 @@ def own_workspace(layers_dir: Path) -> Iterator[Workspace]:
                 folder.rmdir()
 
 
-def layers_of_disks(layers_dir: Path) -> set[str]:
-    """Return the layers that the writable disks of any storage process, live or dead, are made of."""
-    layers: set[str] = set()
+def layers_by_disk(layers_dir: Path) -> dict[str, set[str]]:
+    """Return what the writable disks of any storage process, live or dead, are made of, by their names."""
+    layers: dict[str, set[str]] = {}
     for folder in (layers_dir / _FOLDER).glob("[0-9]*"):
         for record in Workspace(folder).records():
-            layers.update(record.volume.layers, [record.top])
+            layers.setdefault(record.name, set()).update(record.volume.layers, [record.top])
     return layers
+
+
+def layers_of_disks(layers_dir: Path) -> set[str]:
+    return set().union(*layers_by_disk(layers_dir).values())
 
 
 def written_bytes(layers_dir: Path) -> dict[str, int]:
