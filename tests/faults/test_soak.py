@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
+from aenv_cli.runtime.maintenance.usage import bytes_on_disk
 from tests.faults.rig import Rig, size_from
 from tests.support.guests import eventually, sh
 
@@ -32,8 +33,7 @@ def live_through(rig: Rig, rounds: int) -> Holdings:
     return Holdings(
         node.num_fds(),
         storage.num_fds(),
-        # Not their blocks, which the file system may add to a file that does not change.
-        sum(path.stat().st_size for path in rig.home.layers.glob("*.*")),
+        sum(map(bytes_on_disk, rig.home.layers.glob("*.*"))),
         sum(len(rig.sql(f"SELECT * FROM {table}")) for table in tables),
         node.memory_info().rss,
         storage.memory_info().rss,
