@@ -47,7 +47,7 @@ def test_sandbox_outlives_the_node(node, client, sandbox):
     client.remove_snapshot(sandbox.snapshot())
     assert count(sandbox) == 1
     machine = node.machine_pid(sandbox.id)
-    os.kill(node.pid, signal.SIGKILL)
+    node.kill()
     node.aenv("ls")
     assert (count(sandbox), node.machine_pid(sandbox.id)) == (2, machine)
     sandbox.pause()

@@ -53,7 +53,7 @@ def test_short_of_memory_the_node_pauses_idle_sandboxes_before_it_refuses(node, 
         start_counter(idle)
         busy.spawn("sleep 999", detach=True).close()
         # A node with a reserve that no host has adopts them.
-        psutil.Process(node.pid).kill()
+        node.kill()
         node.aenv("ls", env={"AENV_MEMORY_RESERVE_MB": str(1 << 30)})
 
         def refused_with_the_idle_one_paused():
