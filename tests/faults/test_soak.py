@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
+from aenv_cli.files import sync_path
 from aenv_cli.runtime.maintenance.usage import bytes_on_disk
 from tests.faults.rig import Rig, size_from
 from tests.support.guests import eventually, sh
@@ -29,11 +30,15 @@ def live_through(rig: Rig, rounds: int) -> Holdings:
     rig.assert_sound()
     (node,), (storage,) = rig.processes("node"), rig.processes("storage")
     eventually(lambda: not rig.holds_deleted_files())
+    layers = list(rig.home.layers.glob("*.*"))
+    # ext4 counts the block that lists a fragmented file's extents only once it has written the file out.
+    for layer in layers:
+        sync_path(layer)
     tables = [name for (name,) in rig.sql("SELECT name FROM sqlite_master WHERE type = 'table'")]
     return Holdings(
         node.num_fds(),
         storage.num_fds(),
-        sum(map(bytes_on_disk, rig.home.layers.glob("*.*"))),
+        sum(map(bytes_on_disk, layers)),
         sum(len(rig.sql(f"SELECT * FROM {table}")) for table in tables),
         node.memory_info().rss,
         storage.memory_info().rss,
