@@ -225,8 +225,21 @@ static void read_report(struct shell *shell)
     }
 }
 
+static bool is_computing(pid_t pid)
+{
+    char path[32];
+    snprintf(path, sizeof path, "%d/stat", pid);
+    char *stat = read_text(kept.proc, path), *after_name = stat ? strrchr(stat, ')') : NULL;
+    bool running = after_name && strncmp(after_name, ") R", 3) == 0;
+    free(stat);
+    return running;
+}
+
 /* SIGINT stops a command that waits for `$(…)`, which must not go on with half of its arguments. The trap
- * stops bash, which goes on after SIGINT unless its child has died of that signal. */
+ * stops bash, which goes on after SIGINT unless its child has died of that signal.
+ *
+ * Ash jumps out of its handler of SIGINT, and hangs if the C library held a lock. So while it computes it
+ * first gets only the trap, which runs between commands. Its children live on until then, or the next try. */
 static void interrupt(struct shell *shell)
 {
     if (shell->interruptions == MAX_INTERRUPTIONS) {
@@ -234,14 +247,18 @@ static void interrupt(struct shell *shell)
         return;
     }
     scripts_remove_step(&shell->scripts);
-    if (shell->sent != LINE_SETUP) { /* Until then it may have no trap. */
-        kill(shell->pid, SIGINT);
+    bool has_trap = shell->sent != LINE_SETUP;
+    bool only_trap = has_trap && !shell->scripts.bash && !shell->interruptions && is_computing(shell->pid);
+    if (has_trap) {
+        if (!only_trap)
+            kill(shell->pid, SIGINT);
         kill(shell->pid, INTERRUPT_SIGNAL);
         shell->scripts.signalled = true;
         shell->sent = LINE_RUN; /* A whole report after the signals shows that none is pending. */
     }
     kill(shell->pid, SIGCONT);
-    part_from_step(shell, true);
+    if (!only_trap)
+        part_from_step(shell, true);
     /* A shell that says "Killed" must not have to wait for a slow listener. */
     for (size_t i = 0; i < COUNT(shell->current->process->job.outputs); i++)
         fcntl(shell->current->process->job.outputs[i].endpoint.fd, F_SETPIPE_SZ, LARGER_FIFO);

@@ -117,6 +117,7 @@ def test_redefined_builtins_do_not_reach_the_agent(shell):
         "trap '' INT; spin() { while :; do :; done; }; spin",
         "true & wait $!; word=$(sleep 907)",
         pytest.param('echo "$(sleep 904)" >/tmp/after', marks=pytest.mark.long),
+        pytest.param('echo "$(yes)" >/tmp/after', marks=pytest.mark.long),
         pytest.param("sleep 905 & wait", marks=pytest.mark.long),
         pytest.param("mkfifo /tmp/fifo; read line </tmp/fifo", marks=pytest.mark.long),
         pytest.param("kill -STOP $$", marks=pytest.mark.long),
@@ -131,6 +132,17 @@ def test_a_timeout_ends_the_step_and_nothing_else(shell, command):
     assert_kept(shell)
     assert sleepers(shell) == ["900"] and not shell.run("test -s /tmp/after").ok
     assert shell.run("kill $earlier; wait $earlier").exit_code == 128 + signal.SIGTERM
+
+
+def test_a_computing_ash_is_stopped_by_its_trap_and_gets_no_sigint(ash):
+    """On SIGINT it would jump out of the C library, at times with a lock held, and hang."""
+    with ash.session(next(_names)) as shell:
+        shell.run(f"{STATE}; trap 'got=SIGINT' INT", check=True)
+        result = shell.run("sleep 908 & while :; do :; done", timeout=PATIENCE)
+        assert (result.cause, result.shell_lost) == ("timed_out", False)
+        assert shell.run('echo "${got-nothing}"').stdout == b"nothing\n"
+        assert "908" not in sleepers(shell)
+        assert_kept(shell)
 
 
 @pytest.mark.parametrize(
