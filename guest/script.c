@@ -147,6 +147,8 @@ int scripts_write_setup(const struct scripts *scripts, bool new_shell, const cha
         fprintf(file, "trap '\\%s trap - INT; \\%s kill -INT $$' %d\n", builtin, builtin, INTERRUPT_SIGNAL);
         if (scripts->bash)
             fputs("set +H +o history; unset HISTFILE\n", file);
+        else /* Ash takes a signal at its prompt, such as the end of a job, for the end of its input. */
+            fputs("command set -o ignoreeof\n", file);
     }
     if (new_shell && known)
         fprintf(file, "command . %s/exports; cd \"$PWD\" || cd .\n", scripts->folder);

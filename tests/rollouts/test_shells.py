@@ -171,6 +171,13 @@ def test_a_job_does_not_print_into_later_steps(shell):
     assert (result.exit_code, result.stdout, result.stderr) == (0, b"", b"")
 
 
+def test_jobs_that_end_between_steps_leave_the_shell_alone(guest, shell):
+    jobs = shell.run("for each in 1 2 3; do sleep 909 & echo $!; done", check=True).text.split()
+    for job in jobs:
+        guest.exec(["kill", job], check=True)
+    assert_kept(shell)
+
+
 def test_a_shell_that_ended_between_steps_is_reported(ash):
     with ash.session("killed") as shell:
         ash.exec(["kill", "-9", shell.run("cd /etc; echo $$").text.strip()], check=True)
