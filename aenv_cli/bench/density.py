@@ -35,7 +35,7 @@ def _idle_rows(rig: Rig) -> list[Row]:
             pids = [bare.wait(bare.restore()).machine.process.pid for _ in range(count)]
             theirs = _percent_of_a_core(pids, seconds)
     return [
-        Row(f"Host memory for each of {count} idle forks", "MB", [each], at_most=35),
+        Row(f"Host memory for each of {count} idle forks", "MB", [each], at_most=35, is_host_memory=True),
         Row(f"CPU for {count} idle forks", "% of a core", [ours], "bare VMMs", [theirs], at_most=1.2),
     ]
 
@@ -56,7 +56,7 @@ def _overcommit_row(rig: Rig) -> Row:
                 used = (host_memory() - before) / MB
     measure = f"Host memory for {count} forks that read {files} MB, and used and freed {touched} MB"
     promised = count * (MEMORY_MB << 20) / MB
-    return Row(measure, "MB", [used], "their RAM", [promised], "less", at_least=15)
+    return Row(measure, "MB", [used], "their RAM", [promised], "less", at_least=15, is_host_memory=True)
 
 
 def run(rig: Rig) -> list[Row]:

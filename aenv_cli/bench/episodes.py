@@ -181,5 +181,8 @@ def run(rig: Rig) -> list[Row]:
     for key, (words, unit) in _MEASURES.items():
         best = min((figures[key] for figures in theirs.values()), key=statistics.median, default=[])
         measure = words.format(turns=turns, branches=branches)
-        rows.append(Row(measure, unit, ours[key], "gVisor" if best else "", best, is_contest=bool(best)))
+        rival, is_memory = "gVisor" if best else "", key == "memory"
+        rows.append(
+            Row(measure, unit, ours[key], rival, best, is_contest=bool(best), is_host_memory=is_memory)
+        )
     return rows

@@ -24,6 +24,13 @@ class Row:
     at_most: float | None = None
     # The baseline is another product, and the lower median wins.
     is_contest: bool = False
+    # The samples are the growth of the whole host's memory, to which other programs add their own.
+    is_host_memory: bool = False
+
+    @property
+    def is_void(self) -> bool:
+        """Sandboxes take memory, so a host that has not grown shows what others have freed."""
+        return self.is_host_memory and min([*self.samples, *self.baseline_samples]) <= 0
 
     @property
     def figure(self) -> float:
@@ -35,13 +42,15 @@ class Row:
 
     @property
     def met(self) -> bool | None:
+        if self.is_void:
+            return None
         if self.at_least is not None:
             return self.figure >= self.at_least
         return None if self.at_most is None else self.figure <= self.at_most
 
     @property
     def winner(self) -> str | None:
-        if not self.is_contest:
+        if self.is_void or not self.is_contest:
             return None
         we_win = statistics.median(self.samples) < statistics.median(self.baseline_samples)
         return "aenv" if we_win else self.baseline
@@ -61,6 +70,7 @@ class Row:
             "atMost": self.at_most,
             "met": self.met,
             "winner": self.winner,
+            "void": self.is_void,
         }
 
     def as_cells(self) -> tuple[str, ...]:
@@ -71,7 +81,9 @@ class Row:
         if self.baseline_samples:
             baseline = f"{self.baseline}: {amount(statistics.median(self.baseline_samples))}"
             ratio = f"{self.figure:.2f}x {self.ratio}".removesuffix(" times")
-        if self.met is not None:
+        if self.is_void:
+            target = "VOID: the host was not quiet"
+        elif self.met is not None:
             bound = f"<= {self.at_most:g}" if self.at_least is None else f">= {self.at_least:g}"
             target = f"{bound} {'met' if self.met else 'MISSED'}"
         elif self.winner:

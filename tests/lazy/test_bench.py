@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from aenv_cli.bench import SUITES
+from aenv_cli.bench import SUITES, Row
 from aenv_cli.bench.slowstore import BUCKET, slow_store
 from aenv_cli.client import Client
 from aenv_cli.client.access import lend
@@ -36,6 +36,24 @@ def test_the_slow_store_serves_a_folder_as_a_bucket(tmp_path):
     assert link.sent_bytes > len(data)
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "met", "winner", "target"),
+    [
+        ([23], [], True, None, "<= 35 met"),
+        ([-319], [], None, None, "VOID: the host was not quiet"),
+        ([23, 24, 25], [94, 95, 96], None, "aenv", "aenv wins"),
+        ([23, 24, -5], [94, 95, 96], None, None, "VOID: the host was not quiet"),
+        ([23, 24, 25], [-94, -95, -96], None, None, "VOID: the host was not quiet"),
+    ],
+)
+def test_memory_that_others_freed_meets_no_target_and_wins_no_contest(ours, theirs, met, winner, target):
+    goal = {"baseline": "gVisor", "is_contest": True} if theirs else {"at_most": 35}
+    row = Row("Host memory", "MB", ours, baseline_samples=theirs, is_host_memory=True, **goal)
+    shown = row.as_json()
+    assert (shown["met"], shown["winner"], shown["void"]) == (met, winner, target.startswith("VOID"))
+    assert row.as_cells()[-1] == target
+
+
 @pytest.mark.long
 # The suites that give guests a network run in a closed one, beside their subjects' other tests.
 @pytest.mark.parametrize("suite", [name for name in SUITES if name not in ("egress", "networks")])
@@ -43,4 +61,5 @@ def test_a_quick_run_gives_figures(tmp_path, suite):
     with scratch_node(tmp_path) as node:
         rows = json.loads(node.out("bench", suite, "--quick", "--output", "json"))["rows"]
     assert rows
+    assert not [row for row in rows if row["void"]], "other programs freed memory, so run this test alone"
     assert all(row["figure"] > 0 for row in rows if row["unit"] == "ms" or row["baseline"])
