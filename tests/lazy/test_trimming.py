@@ -5,8 +5,9 @@ import time
 
 import pytest
 
+from aenv_cli.runtime.vmm.pagemap import anonymous_bytes
 from tests.lazy.conftest import MB, local_bytes, manifest_of
-from tests.support.guests import count, fill, sh, start_counter
+from tests.support.guests import count, eventually, fill, sh, start_counter
 from tests.support.node import SMALL, scratch_node
 from tests.support.sizes import at_full_size
 
@@ -66,6 +67,19 @@ def test_a_snapshot_holds_neither_the_cache_nor_freed_pages(node):
         sandbox.pause()
         assert newest_memory_mb(node, sandbox) < 10
         assert sh(sandbox, "cat /dev/shm/note; md5sum </data").split() == ["kept", expected, "-"]
+
+
+def test_freed_pages_stay_out_once_the_balloon_has_returned_most_of_them(node):
+    with node.client.start("tiny", timeout=0) as sandbox:
+        fill(sandbox, "/data", 40)
+        sh(sandbox, "cp /data /dev/shm/freed")
+        vmm = node.machine_pid(sandbox.id)
+        full = anonymous_bytes(vmm)
+        sh(sandbox, "rm /dev/shm/freed")
+        sandbox.snapshot()
+        eventually(lambda: anonymous_bytes(vmm) < full - 50 * MB)
+        sandbox.snapshot()
+        assert newest_memory_mb(node, sandbox) < 5
 
 
 @pytest.mark.long

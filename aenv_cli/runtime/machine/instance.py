@@ -63,6 +63,8 @@ class Instance:
         self._hold(*manifest.chains)
         # The memory layers that the VMM has mapped.
         self.restored_layers = manifest.frozen.memory.layers if manifest.frozen else ()
+        # Whether its snapshots are worth trimming.
+        self.has_written_much = False
         self.peering = Peering()
         # What the guest has been given of that, and whether its agent is too old to take it.
         self.private_addresses = manifest.frozen.private_addresses if manifest.frozen else ()

@@ -16,9 +16,15 @@ _TRIM_SECONDS = 10
 
 
 async def is_worth_trimming(instance: Instance) -> bool:
-    with suppress(OSError):  # The VMM has exited, which the freeze reports.
-        return await instance.machine.has_written(LEAST_WRITTEN_BYTES, instance.manifest.memory_mb << 20)
-    return False
+    """Once true, it stays so for the run, although the balloon lowers the count of written pages.
+
+    The VMM keeps the old content of the other free pages, which would look new beside the stored zeros.
+    """
+    if not instance.has_written_much:
+        size = instance.manifest.memory_mb << 20
+        with suppress(OSError):  # The VMM has exited, which the freeze reports.
+            instance.has_written_much = await instance.machine.has_written(LEAST_WRITTEN_BYTES, size)
+    return instance.has_written_much
 
 
 async def trim(instance: Instance) -> PageMap | None:
