@@ -49,6 +49,8 @@ class Traits:
     cpu_instructions: str
     # Whether another processor may see loads and stores in another order than the program's.
     reorders_memory: bool
+    # The number of this system call, for which glibc has a function only since 2.30.
+    tgkill: int
     # Ubuntu keeps the two architectures' packages apart.
     ubuntu_archive: str
 
@@ -103,6 +105,7 @@ _TRAITS = {
             r"|abm|hle|rtm|mpx|pku|rdpid|clwb|clflushopt|movdiri|movdir64b|serialize"
         ),
         reorders_memory=False,
+        tgkill=234,
         ubuntu_archive="http://archive.ubuntu.com/ubuntu/",
     ),
     Architecture.ARM64: Traits(
@@ -133,6 +136,7 @@ _TRAITS = {
         cpu_flags="Features",
         cpu_instructions=r"(?!evtstrm$|cpuid$|ssbs$).*",
         reorders_memory=True,
+        tgkill=131,
         ubuntu_archive="http://ports.ubuntu.com/ubuntu-ports/",
     ),
 }

@@ -28,6 +28,7 @@ from tests.support.node import AENV, SMALL, ScratchNode
 from tests.support.sdks import eventually
 from tests.support.seeds import quick_boots
 from tests.support.servers import S3Server, s3_server
+from tests.support.threads import can_run
 
 API_KEY = "e2b_" + "c1" * 20
 # Long enough that a loaded machine does not pass for a dead one.
@@ -115,8 +116,8 @@ class Host(ScratchNode):
         query = "SELECT id, json_extract(record, '$.machine.pid') FROM sandboxes WHERE state = 'running'"
         for sandbox_id, pid in self._query(query):
             with suppress(psutil.NoSuchProcess):
-                if (status := psutil.Process(pid).status()) != psutil.STATUS_ZOMBIE:
-                    states[sandbox_id] = "stopped" if status == psutil.STATUS_STOPPED else "runs"
+                if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                    states[sandbox_id] = "runs" if can_run(pid) else "stopped"
         return states
 
     def kill_node(self) -> None:

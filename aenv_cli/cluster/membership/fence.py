@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 
+from aenv_cli.architectures import HOST
 from aenv_cli.cluster.membership import watchdog
 from aenv_cli.config import Home
 from aenv_cli.errors import Busy
@@ -64,6 +65,7 @@ class Fence:
                     self._permit,
                     machines_folder(self._home),
                     VMM_LOG,
+                    str(HOST.traits.tgkill),
                 ],
                 cwd="/",
                 stdin=subprocess.DEVNULL,
