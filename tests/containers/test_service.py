@@ -247,7 +247,8 @@ async def test_health_follows_the_checks_which_leave_a_paused_container_alone(ri
     assert health.failures >= 2
     assert (health.results[-1].exit_code, "/ready" in health.results[-1].output) == (1, True)
     async with rig.containers.disk(running) as guest:
-        await guest.agent.files.write("/ready", b"yes")
+        await guest.agent.files.write("/ready.new", b"yes")  # A check must not find it empty.
+        await guest.agent.files.rename("/ready.new", "/ready")
     await rig.until(running, lambda one: one.main.health.status == "healthy")
     await rig.node.sandboxes.pause(running)
     paused = rig.node.sandboxes.find(running)
